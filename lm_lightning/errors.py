@@ -1,0 +1,30 @@
+"""The one exception that the command line shows without a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class UserError(Exception):
+    """A mistake or fault that the user can mend. The message names the cause and the remedy in a line or two."""
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse a setting by name."""
+    if not condition:
+        raise UserError(message)
+
+
+def require_positive(**sizes: float | None) -> None:
+    """Refuse any size that is given and is not above zero."""
+    for name, size in sizes.items():
+        require(size is None or size > 0, f"{name} must be above 0, not {size}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f'{module} cannot be imported ({error}): install the "{extra}" extra, with pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the tests run side by side
+if SHARED := os.environ.get("LM_LIGHTNING_TEST_DATA"):
+    os.environ["TIKTOKEN_CACHE_DIR"] = str(Path(SHARED).resolve() / "data" / "tiktoken_cache")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with `data/` (real corpora) and `reference/` (independently computed values)."""
+    if not SHARED:
+        pytest.skip("LM_LIGHTNING_TEST_DATA is not set")
+    return Path(SHARED).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LM_LIGHTNING_CACHE"] = str(tmp_path_factory.mktemp("cache"))
