@@ -1,14 +1,20 @@
 """The interface that every tokenizer has."""
 
 import codecs
+import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_lightning.errors import UserError
+
 Ids = NDArray[np.uint32]
+STATE_VERSION = 1
 
 
 class Tokenizer(ABC):
@@ -32,15 +38,19 @@ class Tokenizer(ABC):
     def state(self) -> dict[str, Any]:
         """Everything `tokenizer_from_state` needs with no network, in types that load with `weights_only=True`."""
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A digest that is equal for tokenizers that give equal ids."""
-        raise NotImplementedError
+        return hashlib.sha256(json.dumps(_nameless(self.state()), sort_keys=True).encode()).hexdigest()
 
-    @property
+    @cached_property
     def byte_lengths(self) -> NDArray[np.int64]:
         """`len(token_bytes(i))` for every id."""
-        raise NotImplementedError
+        return np.array([len(self.token_bytes(token)) for token in range(self.vocab_size)], dtype=np.int64)
+
+    def added_bytes(self, text: str) -> int:
+        """How many bytes of the text's first token are not in the text: the space that SentencePiece puts in front."""
+        return 0
 
     def spelled_bytes(self, text: str) -> int:
         """How many bytes of the text a reduced vocabulary has to spell in smaller pieces."""
@@ -50,11 +60,35 @@ class Tokenizer(ABC):
         return self.encode_batch([text])[0].tolist()
 
     def decode(self, ids: Iterable[int]) -> str:
-        return b"".join(self.token_bytes(int(token)) for token in ids).decode(errors="replace")
+        """Decode a text from its start. `decode_stream` is for a continuation, whose first space is its own."""
+        text = b"".join(self.token_bytes(int(token)) for token in ids).decode(errors="replace")
+        return text.removeprefix(" " * self.added_bytes("a"))
 
     def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Decode ids as they arrive, and give out whole characters only."""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         for token in ids:
-            if text := decoder.decode(self.token_bytes(token)):
+            if text := decoder.decode(self.token_bytes(int(token))):
                 yield text
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what is cached: it is large, or it belongs to a library that does not pickle it whole."""
+        cls = type(self)
+        return {key: value for key, value in vars(self).items() if type(getattr(cls, key, None)) is not cached_property}
+
+
+def utf8(text: str) -> bytes:
+    """The bytes of a text. Half of a surrogate pair, which JSON and file names can smuggle into a str, has none."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        nearby = text[max(error.start - 20, 0) : error.end + 20]
+        raise UserError(
+            f"The text is not valid Unicode: it has a lone surrogate, {text[error.start]!a}, in {nearby!a}. Remove it."
+        ) from None
+
+
+def _nameless(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _nameless(value) if isinstance(value, dict) else value for key, value in state.items() if key != "name"
+    }

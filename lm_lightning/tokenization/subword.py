@@ -1,0 +1,97 @@
+"""What tiktoken and Hugging Face tokenizers share: a table of tokens, and encoding in tasks of even size.
+
+Each library gives one text to one core, and a huge text overflows tiktoken's regex stack or takes `tokenizers`
+a hundred times its size in memory. So a long text is cut where that changes no id, and short ones are gathered.
+"""
+
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import islice
+
+import numpy as np
+
+from lm_lightning.tokenization.base import Ids, Tokenizer
+
+TASK_CHARS = 1 << 15
+MAX_PIECE_CHARS = 1 << 18
+"""A stretch this long with no end of a word in it is cut anyway: the ids spell the same text, in a token or so more."""
+WORD_END = re.compile(r"\w(?=[ \n,.，。])")
+
+# The bytes as byte-level BPE files print them: visible Latin-1 as itself, the rest in order from U+0100.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+BYTE_OF_CHAR = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(_HIDDEN)}
+
+
+def byte_level_table(vocab: dict[str, int]) -> list[bytes]:
+    """The bytes of each token of a byte-level vocabulary with no gaps, in the order of the ids."""
+    return [bytes(map(BYTE_OF_CHAR.__getitem__, token)) for token in sorted(vocab, key=vocab.__getitem__)]
+
+
+class SubwordTokenizer(Tokenizer):
+    """A tokenizer whose library encodes without holding the interpreter's lock."""
+
+    tokens: list[bytes]
+
+    @abstractmethod
+    def _encode_pieces(self, pieces: list[str], continued: bool) -> list[Ids]:
+        """Encode each piece on its own. `continued` pieces come from the middle of a text, not from its start."""
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.tokens[token] if 0 <= token < self.vocab_size else b""
+
+    def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
+        starts = list(texts)
+        rest: list[tuple[int, str]] = []
+        for index, text in enumerate(texts):
+            if len(text) > 2 * TASK_CHARS:
+                starts[index], *later = self._cut(text)
+                rest += [(index, piece) for piece in later]
+
+        tasks = [(group, False) for group in _gather(starts)] + [([piece], True) for _, piece in rest]
+        run = _threads(os.getpid()).map if len(tasks) > 1 else map
+        encoded = [ids for result in run(lambda task: self._encode_pieces(*task), tasks) for ids in result]
+
+        parts: dict[int, list[Ids]] = {}
+        for (index, _), ids in zip(rest, encoded[len(starts) :], strict=True):
+            parts.setdefault(index, [encoded[index]]).append(ids)
+        for index, arrays in parts.items():
+            encoded[index] = np.concatenate(arrays)
+        return encoded[: len(starts)]
+
+    def _cut(self, text: str) -> Iterator[str]:
+        start = 0
+        while len(text) - start > 2 * TASK_CHARS:
+            limit = start + MAX_PIECE_CHARS
+            word_ends = (match.end() for match in islice(WORD_END.finditer(text, start + TASK_CHARS, limit), 100))
+            end = next((at for at in word_ends if self._is_seam(text[at - 64 : at], text[at : at + 64])), limit)
+            if end >= len(text):
+                break
+            yield text[start:end]
+            start = end
+        yield text[start:]
+
+    def _is_seam(self, before: str, after: str) -> bool:
+        """Some vocabularies have tokens that span words, so each cut is tried before it is made."""
+        left, right, whole = self._encode_pieces([before, after, before + after], continued=True)
+        return np.array_equal(np.concatenate([left, right]), whole)
+
+
+def _gather(pieces: list[str]) -> Iterator[list[str]]:
+    start = size = 0
+    for end, piece in enumerate(pieces, 1):
+        size += len(piece) + 1
+        if size >= TASK_CHARS or end == len(pieces):
+            yield pieces[start:end]
+            start, size = end, 0
+
+
+@cache
+def _threads(pid: int) -> ThreadPoolExecutor:
+    """One pool for each process, because a forked child inherits a pool but not its threads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return ThreadPoolExecutor(cores, thread_name_prefix="tokenizer")
