@@ -1,0 +1,1 @@
+"""One thin module for each subcommand other than fit, validate and test."""

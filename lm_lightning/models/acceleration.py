@@ -1,0 +1,41 @@
+"""Compilation and activation checkpointing, applied to a block in place so that its parameters keep their names."""
+
+import importlib.util
+import os
+import shutil
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """What `torch.compile` needs on this device and cannot find."""
+    if device.type == "cuda":
+        if importlib.util.find_spec("triton") is None:
+            return "the triton package"
+        return None if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang", "cl"))) else "a C compiler"
+    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    return None if any(map(shutil.which, names)) else f"a C++ compiler ({' or '.join(names)})"
+
+
+class _TrainingForward:
+    """Stands in for a block's `forward`. Validation and decoding stay plain: each new shape would compile again."""
+
+    def __init__(self, block: nn.Module, compile: bool | str, recompute: bool) -> None:
+        self.plain = self.fast = partial(type(block).forward, block)
+        if compile:
+            mode = compile if isinstance(compile, str) else None
+            self.fast = partial(torch.compile(type(block).forward, mode=mode, dynamic=False), block)
+        if recompute:
+            self.fast = partial(checkpoint, self.fast, use_reentrant=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.fast if torch.is_grad_enabled() else self.plain)(*args, **kwargs)
+
+
+def accelerate(block: nn.Module, *, compile: bool | str, recompute: bool) -> None:
+    if compile or recompute:
+        block.forward = _TrainingForward(block, compile, recompute)

@@ -1,0 +1,1 @@
+"""Pure tensor functions: the fast paths behind the models."""
