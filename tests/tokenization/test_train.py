@@ -1,0 +1,37 @@
+import pytest
+
+from lm_lightning.errors import UserError
+from lm_lightning.tokenization import train_bpe
+from tests.tokenization.examples import PROSE
+
+
+def test_training_is_repeatable_and_compresses_unseen_text():
+    lines = PROSE[:100_000].splitlines()
+    tokenizer = train_bpe(iter(lines), 1000)
+    assert (tokenizer.vocab_size, tokenizer.eos_id) == (1000, 999)
+    assert tokenizer.fingerprint == train_bpe(reversed(lines), 1000).fingerprint
+    assert len(tokenizer.encode(PROSE[100_000:])) < len(PROSE[100_000:]) / 2
+
+
+def test_the_most_frequent_pair_is_merged_first():
+    assert train_bpe(["ab\ncd\ncd\ncd\nab"], 259).tokens[256:] == [b"cd", b"ab", b""]
+
+
+def test_a_small_corpus_gives_a_smaller_vocabulary_and_says_so(caplog):
+    with caplog.at_level("INFO", "lm_lightning.tokenization.train"):
+        assert train_bpe(["ab"], 5000).vocab_size == 258
+    assert "258 of the 5,000" in caplog.text
+
+
+def test_a_size_with_no_room_for_the_bytes_is_refused():
+    with pytest.raises(UserError, match="bpe:256 is out of range"):
+        train_bpe(["ab"], 256)
+
+
+def test_an_error_in_reading_the_texts_comes_through():
+    def texts():
+        yield "ab"
+        raise UserError("notes.txt is broken")
+
+    with pytest.raises(UserError, match=r"notes\.txt is broken"):
+        train_bpe(texts(), 300)
