@@ -1,0 +1,63 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from lm_lightning.models import Cache
+from lm_lightning.models.layers import causal_attention, rms_norm, rotary_table, rotate, with_past_keys
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("adjacent", [True, False])
+@pytest.mark.parametrize(("head_dim", "size"), [(8, 8), (8, 4), (7, 4)])
+def test_rotation_turns_each_pair_by_its_angle(adjacent, head_dim, size):
+    x = torch.randn(2, 5, 3, head_dim)
+    expected = x.clone()
+    for t in range(5):
+        for j in range(size // 2):
+            a, b = (head_dim - size + i for i in ((2 * j, 2 * j + 1) if adjacent else (j, j + size // 2)))
+            angle = (t + 11) * 100 ** (-2 * j / size)
+            expected[:, t, :, a] = x[:, t, :, a] * math.cos(angle) - x[:, t, :, b] * math.sin(angle)
+            expected[:, t, :, b] = x[:, t, :, b] * math.cos(angle) + x[:, t, :, a] * math.sin(angle)
+    assert_close(rotate(x, rotary_table(11, 5, size, 100, CPU), adjacent=adjacent), expected)
+
+
+def test_far_positions_keep_their_angles_in_bfloat16():
+    x = torch.randn(1, 4, 1, 8).bfloat16()
+    expected = rotate(x.float(), rotary_table(3001, 4, 8, 1e4, CPU)).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(rotate(x, rotary_table(3001, 4, 8, 1e4, CPU)), expected)
+
+
+@pytest.mark.parametrize("pieces", [[9], [1] * 9, [4, 3, 1, 1]])
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_attention_in_cached_pieces_equals_the_formula(pieces, kv_heads):
+    q, (k, v) = torch.randn(2, 9, 4, 8), torch.randn(2, 2, 9, kv_heads, 8)
+    shared = torch.arange(4) // (4 // kv_heads)
+    scores = torch.einsum("bthd,bshd->bhts", q, k[:, :, shared]) / 8**0.5 + torch.full((9, 9), -torch.inf).triu(1)
+    expected = torch.einsum("bhts,bshd->bthd", scores.softmax(-1), v[:, :, shared])
+    cache, owner = Cache(), nn.Identity()
+    parts = zip(*(x.split(pieces, 1) for x in (q, k, v)), strict=True)
+    found = [causal_attention(new, *with_past_keys(cache, owner, *rest)) for new, *rest in parts]
+    assert_close(torch.cat(found, 1), expected)
+
+
+@pytest.mark.parametrize("gain", [True, False])
+@pytest.mark.parametrize("autocast", [True, False])
+def test_rms_norm_and_its_gradients_equal_the_formula(gain, autocast):
+    source, weight = (torch.randn(3, 5, 40) + 1).requires_grad_(), torch.randn(20, requires_grad=True)
+    x, upstream = source[..., 20:].transpose(0, 1), torch.randn(5, 3, 20) + 1
+    inputs = (source, weight) if gain else (source,)
+    expected = x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * (weight if gain else 1)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        found = rms_norm(x, weight if gain else None)
+    assert_close(found, expected)
+    assert_close(torch.autograd.grad(found, inputs, upstream), torch.autograd.grad(expected, inputs, upstream))
