@@ -41,7 +41,7 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """A digest that is equal for tokenizers that give equal ids."""
-        return hashlib.sha256(json.dumps(_nameless(self.state()), sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(_essence(self.state()), sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def byte_lengths(self) -> NDArray[np.int64]:
@@ -88,7 +88,7 @@ def utf8(text: str) -> bytes:
         ) from None
 
 
-def _nameless(state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _nameless(value) if isinstance(value, dict) else value for key, value in state.items() if key != "name"
-    }
+def _essence(state: dict[str, Any]) -> dict[str, Any]:
+    """A state without what has no effect on the ids."""
+    kept = state.keys() - {"name", "extras"}
+    return {key: _essence(state[key]) if isinstance(state[key], dict) else state[key] for key in kept}

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_VOCAB_SIZE = 1 << 24
+EXTRAS = ("bos_token", "pad_token", "unk_token", "chat_template")
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 if hasattr(os, "register_at_fork"):  # The library's own threads do not survive a fork, and a child would wait for them.
@@ -33,17 +34,19 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         name: What reports call it.
         definition: The text of its `tokenizer.json`.
         eos_id: The default document separator.
+        extras: Its chat template and the roles of its special tokens, which are kept for export alone.
     """
 
-    def __init__(self, name: str, definition: str, eos_id: int | None) -> None:
+    def __init__(self, name: str, definition: str, eos_id: int | None, extras: dict[str, str]) -> None:
         self.name, self.definition, self.eos_id = name, definition, eos_id
+        self.extras = {key: extras[key] for key in EXTRAS if isinstance(extras.get(key), str)}
         self.tokens = self._read_tokens()
         self.vocab_size = len(self.tokens)
         self._warned = False
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "HuggingFaceTokenizer":
-        return cls(state["name"], state["definition"], state["eos_id"])
+        return cls(state["name"], state["definition"], state["eos_id"], state.get("extras", {}))
 
     def state(self) -> dict[str, Any]:
         return {
@@ -52,6 +55,7 @@ class HuggingFaceTokenizer(SubwordTokenizer):
             "name": self.name,
             "definition": self.definition,
             "eos_id": self.eos_id,
+            "extras": self.extras,
         }
 
     def added_bytes(self, text: str) -> int:

@@ -142,7 +142,11 @@ def _load_huggingface(name: str, find: Callable[[str], Path | None]) -> Tokenize
 
     if file := find("tokenizer.json"):
         backend = Backend.from_str(file.read_text(encoding="utf-8-sig"))
-        eos = _read_json(find("tokenizer_config.json")).get("eos_token")
+        config = _read_json(find("tokenizer_config.json"))
+        config = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+        with suppress(UserError):  # no id depends on it, so it is no reason to need the network
+            if template := find("chat_template.jinja"):
+                config["chat_template"] = template.read_text(encoding="utf-8")
     else:
         require(
             find("merges.txt") or find("tokenizer.model"),
@@ -151,12 +155,13 @@ def _load_huggingface(name: str, find: Callable[[str], Path | None]) -> Tokenize
         from transformers import AutoTokenizer
 
         converted = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        backend, eos = converted.backend_tokenizer, converted.eos_token
-    eos = eos["content"] if isinstance(eos, dict) else eos
-    eos = next((token for token in (eos, *USUAL_EOS) if token and backend.token_to_id(token) is not None), None)
+        backend = converted.backend_tokenizer
+        config = converted.special_tokens_map | {"chat_template": converted.chat_template}
+    candidates = (config.get("eos_token"), *USUAL_EOS)
+    eos = next((token for token in candidates if token and backend.token_to_id(token) is not None), None)
     if eos:
         backend.add_special_tokens([eos])  # a file need not say that it is special
-    return HuggingFaceTokenizer(name, backend.to_str(), backend.token_to_id(eos) if eos else None)
+    return HuggingFaceTokenizer(name, backend.to_str(), backend.token_to_id(eos) if eos else None, config)
 
 
 def _read_json(path: Path | None) -> dict[str, Any]:

@@ -84,3 +84,12 @@ def test_the_prefix_space_is_no_change_to_report(tmp_path, caplog):
 def test_a_tokenizer_that_forgets_spaces_is_refused(tmp_path):
     with pytest.raises(UserError, match="drops the spaces"):
         saved(tokenizers.Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "##a": 2})), tmp_path)
+
+
+def test_the_chat_template_is_stored_but_is_no_part_of_the_fingerprint(tmp_path):
+    plain = saved(unigram(), tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "auto_map": "some.Code"}))
+    chatty = load_tokenizer(str(tmp_path / "tokenizer.json"))
+    assert chatty.state()["extras"] == {"bos_token": "<s>", "chat_template": "{{ messages }}"}
+    assert chatty.fingerprint == plain.fingerprint
