@@ -1,0 +1,64 @@
+"""Text on this machine."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lm_lightning.data.base import Corpus
+from lm_lightning.data.cache import digest
+from lm_lightning.data.collection import Collection
+from lm_lightning.data.local_files import LocalFiles
+from lm_lightning.data.readers import builtin, builtin_text
+from lm_lightning.data.source import Source
+
+
+class LocalText(Corpus):
+    """Prose, source code or records from a file, a folder or a glob.
+
+    Args:
+        path: The text. By default Python's own reference manual and docstrings.
+        validation_path: Text to validate on. By default the folder's validation files, else a part of `path`.
+        column: The column with the text, or a dotted path to a nested one. By default found by name.
+        encoding: The encoding of files that are not UTF-8, such as cp1251.
+        reduce_vocab: Keep only the tokens that the training text uses, and spell other text with them.
+    """
+
+    def __init__(
+        self,
+        path: str | None = None,
+        validation_path: str | None = None,
+        column: str | None = None,
+        encoding: str | None = None,
+        reduce_vocab: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.path, self.reduce_vocab = path, reduce_vocab
+        self._source = Source(
+            "" if path is None else path,
+            validation_path=validation_path,
+            column=column,
+            encoding=encoding,
+            name="pydoc" if path is None else None,
+        )
+
+    def sources(self) -> list[Source]:
+        return [self._source]
+
+    def open(self, source: Source, commit: str | None) -> Collection:
+        if self.path is not None:
+            return LocalFiles(source, self.cache, self.min_chars)
+        files = LocalFiles(replace(source, path=self._builtin_file()), self.cache, self.min_chars)
+        files.where = "the built-in text (this Python's documentation)"
+        return files
+
+    def _builtin_file(self) -> str:
+        key = digest(sys.version, self.cache.file_digest(Path(builtin.__file__))) + ".txt"
+        path = self.cache.path("builtin", key)
+        if not path.exists():
+            with self.cache.locked("builtin", key):
+                if not path.exists():
+                    with self.cache.writing("builtin", key) as write:
+                        write(builtin_text().encode())
+        return str(path)

@@ -1,0 +1,48 @@
+"""Several sources, mixed by shares of tokens."""
+
+from dataclasses import fields
+from typing import Any, Literal
+
+from lm_lightning.data.base import Corpus
+from lm_lightning.data.source import Source
+from lm_lightning.errors import require
+
+
+class MixedStream(Corpus):
+    """Hub datasets and local text in fixed proportions. A source that runs out starts again.
+
+    Args:
+        sources: Entries with a `path`, a `weight` and any other field of `Source`. By default 75% DCLM-edu and 25%
+            FinePhrase's rewritten text.
+        insert_separator: Where each training document gets a separator token.
+        min_chars: Shorter documents are left out.
+        val_bytes: The most text to score from each source. If null, a validation or test split is scored whole.
+    """
+
+    usual_tokenizer = "cl100k"
+
+    def __init__(
+        self,
+        sources: list[Source] | None = None,
+        insert_separator: Literal["before", "after", "none"] = "before",
+        min_chars: int = 50,
+        val_bytes: int | None = 1_000_000,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(insert_separator=insert_separator, min_chars=min_chars, val_bytes=val_bytes, **kwargs)
+        if sources is None:
+            sources = [Source("HuggingFaceTB/dclm-edu", 0.75), Source("HuggingFaceFW/finephrase", 0.25)]
+        require(sources, "--data.sources is empty: give entries such as {path: notes/, weight: 1}")
+        self._sources = [_as_source(entry) for entry in sources]
+
+    def sources(self) -> list[Source]:
+        return self._sources
+
+
+def _as_source(entry: Source | dict[str, Any]) -> Source:
+    if isinstance(entry, Source):
+        return entry
+    known = [field.name for field in fields(Source)]
+    valid = isinstance(entry, dict) and "path" in entry and entry.keys() <= set(known)
+    require(valid, f"{entry} is not a source: give a path, and any of {', '.join(known[1:])}")
+    return Source(**entry)
