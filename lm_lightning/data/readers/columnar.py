@@ -1,6 +1,5 @@
 """Parquet and Arrow: only the columns that are needed, in bounded batches."""
 
-import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -83,7 +82,7 @@ def _passages(
                 else:
                     dropped[NO_TEXT] += 1
         else:
-            for number, row in enumerate(batch.to_pylist(maps_as_pydicts="lossy"), done):
+            for number, row in enumerate(batch.to_pylist(maps_as_pydicts="lossy"), done + 1):
                 try:
                     text = rows.text(row, dropped)
                 except BadValue as error:
@@ -135,8 +134,10 @@ def _arrow_reader(source: Any) -> "pa.RecordBatchFileReader | pa.RecordBatchStre
     return pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
 
 
-class _Watched(io.RawIOBase):
+class _Watched:
     """Remembers a file object's failure, since pyarrow reports damaged data with the same OSError."""
+
+    closed = False  # pyarrow asks
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
@@ -160,6 +161,9 @@ class _Watched(io.RawIOBase):
 
     def tell(self) -> int:
         return self._call("tell")
+
+    def close(self) -> None:
+        """The file is the caller's to close."""
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 from lm_lightning.errors import UserError, require
 
 BLOCK = 1 << 20
+WIDE = ("utf-16", "utf-32")
 _SIP = 1 << 10  # compressed bytes fed at a time, which bounds the output: zstd can grow 32,768-fold
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", b"\xfd7zXZ\0": "xz"}
@@ -73,22 +74,25 @@ def detect_encoding(head: bytes, name: str, asked: str | None) -> Encoding:
     for magic, what in _NOT_TEXT.items():
         require(not re.match(magic, head), f"{name} is {what}")
     codec = codecs.lookup(asked or "utf-8").name.removesuffix("-sig")
+    codec += "-le" if codec in WIDE else ""
+    wide = codec.startswith(WIDE)
     if head.count(0) > 1 + len(head) // 100:
-        if codec.startswith(("utf-16", "utf-32")):
-            return Encoding(codec if codec.endswith("e") else f"{codec}-le", 0)
+        if wide:
+            return Encoding(codec, 0)
         odd, even = head[1::2].count(0), head[::2].count(0)
         require(min(odd, even) * 10 < max(odd, even), f"{name} is not a text file: it is full of zero bytes")
         guess = "utf-16-le" if odd > even else "utf-16-be"
         raise UserError(f"{name} is not UTF-8; it looks like {guess}: pass --data.encoding {guess}")
-    if asked and is_utf8(head) and (not head.isascii() or (codec.startswith("utf-") and b"\n" in head)):
+    # Lines of ASCII with no zero byte are not UTF-16 either.
+    if asked and (not head.isascii() or (wide and b"\n" in head)) and is_utf8(head, whole=len(head) < BLOCK):
         return Encoding("utf-8", 0)
-    return Encoding(f"{codec}-le" if codec in ("utf-16", "utf-32") else codec, 0)
+    return Encoding(codec, 0)
 
 
-def is_utf8(head: bytes) -> bool:
-    """Whether these bytes could be the start of a UTF-8 file."""
+def is_utf8(head: bytes, whole: bool) -> bool:
+    """Unless `head` is the whole file, it may end in the middle of a character."""
     try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
+        codecs.getincrementaldecoder("utf-8")().decode(head, final=whole)
     except UnicodeDecodeError:
         return False
     return True
@@ -115,9 +119,8 @@ def _advice(error: UnicodeDecodeError, codec: str) -> str:
     sample = error.object[max(0, error.start - 20_000) : error.start + 20_000]
     beyond_ascii = re.sub(r"[\0-\x7f]+", "", sample.decode("utf-8", "replace"))
     mostly_utf8 = 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii)
-    if mostly_utf8 or codec.startswith(("utf-16", "utf-32")):
+    if mostly_utf8 or codec.startswith(WIDE):
         return "the text around it is, so the file is cut short, damaged or mixes encodings: mend it there"
-    # Whole lines only, so that no character is cut in half.
     lines = b"\n".join(line for line in sample.split(b"\n") if not line.isascii())
     candidates = [name for name in _COMMON_ENCODINGS.split() if name != codec]
     if "cp1252" in candidates and _looks_western(lines):

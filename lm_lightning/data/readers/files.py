@@ -188,4 +188,6 @@ def _naming_lines(name: str, lines_before: Callable[[], int] = int) -> Iterator[
     try:
         yield
     except BrokenRecord as error:
-        raise UserError(f"{name}, line {lines_before() + error.line}: {error.problem}. Mend it there") from None
+        raise UserError(
+            f"{name}, line {lines_before() + error.line}: {error.problem}. Mend that line, or leave the file out"
+        ) from None

@@ -105,7 +105,8 @@ def read_json_file(blocks: Iterator[str], column: str | None) -> tuple[Iterator[
 
     scanner, text = _Scanner(watched()), replayed()
     if scanner.take("["):
-        return read_json(text) if scanner.peek() in ("{", '"', "]") else None, text
+        is_data = scanner.peek() in ("{", '"', "]") or (scanner.take("[") and scanner.peek() == "{")
+        return read_json(text) if is_data else None, text
     try:
         value, line, size = scanner.value()
     except BrokenRecord as error:
@@ -147,9 +148,11 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
     if have_text([whole]):
         return [whole]
     lists = {key: value for key, value in whole.items() if isinstance(value, list) and have_text(value)}
+    if 2 * len(str(lists)) < len(str(values)):  # an aside in something else, like the added tokens of a tokenizer
+        return values if have_text(values) else []
     if len(lists) > 1:
         raise BrokenRecord(1, f"there are several lists of records ({', '.join(lists)}), which need a file each")
-    return next(iter(lists.values()), values if have_text(values) else [])
+    return next(iter(lists.values()), [])
 
 
 def _record(value: Any, line: int, size: int) -> Record:
@@ -157,4 +160,6 @@ def _record(value: Any, line: int, size: int) -> Record:
         return Record(value, line, size)
     if value is None or type(value) is str:
         return Record({"text": value}, line, size)
+    if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
+        return Record({"messages": value}, line, size)
     raise BrokenRecord(line, 'a record must be an object, such as {"text": ...}, or a string')

@@ -1,7 +1,6 @@
 """From the path that a user gives to the files of each split, and those that were passed over."""
 
 import glob
-import json
 import os
 import re
 from collections import Counter
@@ -11,13 +10,13 @@ from itertools import takewhile
 from pathlib import Path
 
 from lm_lightning.data.readers.decoding import compression_of, is_utf8
-from lm_lightning.data.readers.formats import RECORDS, format_of, stem_and_extension
-from lm_lightning.data.readers.splits import splits_of
+from lm_lightning.data.readers.formats import format_of, stem_and_extension
+from lm_lightning.data.readers.layouts import card_splits, dataset_extras, saved_files
+from lm_lightning.data.readers.splits import Split, only_mentioned, splits_of
 from lm_lightning.errors import UserError, require
 
 _TOOL_FOLDERS = re.compile(r"node_modules|site-packages|__pycache__|__MACOSX|venv|.*\.(egg|dist)-info")
 _TOOL_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
-_PAPERWORK = re.compile(r"readme|licen[cs]e|copying|citation|notice|changelog|dataset_(infos?|dict)|_success")
 
 
 @dataclass
@@ -60,16 +59,11 @@ def _search(root: Path) -> Listing:
         found = list(_matches(root, pattern))
         require(found, f"no file matches {pattern}: check the pattern (** reaches into folders)")
     reasons = {path: reason or _file_reason(path, wanted) for path, reason in found}
-    reasons |= _dataset_extras([path for path, reason in reasons.items() if not reason], root)
-    files = [path for path, reason in reasons.items() if not reason]
-    splits = dict(zip(files, splits_of([path.relative_to(root).as_posix() for path in files]), strict=True))
-    # Of the names that one file has, a held-out one wins, and then the real one.
-    kept: dict[Path, Path] = {}
-    real = {path: path.resolve() for path in files}
-    base = root.resolve()
-    for path in sorted(files, key=lambda path: (splits[path] == "train", base / path.relative_to(root) != real[path])):
-        if (first := kept.setdefault(real[path], path)) != path:
-            reasons[path] = f"the same file as {first}"
+    names = {path.relative_to(root).as_posix(): path for path, reason in reasons.items() if not reason}
+    by_name = dict(zip(names, splits_of(list(names)), strict=True)) | card_splits(root, list(names))
+    splits = {names[name]: split for name, split in by_name.items()}
+    reasons |= dataset_extras(splits, root)
+    reasons |= _repeats({path: split for path, split in splits.items() if not reasons[path]})
     for path, reason in reasons.items():
         if reason:
             listing.passed_over.append((path, reason))
@@ -78,10 +72,20 @@ def _search(root: Path) -> Listing:
     return listing
 
 
+def _repeats(splits: dict[Path, Split]) -> Iterator[tuple[Path, str]]:
+    """Of the names that one file has, all but one: a held-out name is kept first, and then one that is not a link."""
+    kept: dict[object, Path] = {}
+    for path in sorted(splits, key=lambda path: (splits[path] == "train", path.is_symlink())):
+        status = path.stat()
+        identity = (status.st_dev, status.st_ino) if status.st_ino else path.resolve()  # some mounts have no inodes
+        if (first := kept.setdefault(identity, path)) != path:
+            yield path, f"the same file as {first}"
+
+
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[tuple[Path, str | None]]:
     """Everything in a folder, by name and depth first, with the reason if it is not to be read."""
     above |= {folder.resolve()}
-    saved = _saved_files(folder)
+    saved = saved_files(folder)
     for path in sorted(folder.iterdir(), key=lambda path: path.name):
         if path.name.startswith("."):
             yield path, "hidden"
@@ -116,20 +120,6 @@ def _matches(root: Path, pattern: Path) -> Iterator[tuple[Path, str | None]]:
     return iter(sorted(dict(expand(root, parts, frozenset())).items(), key=lambda item: item[0].parts))
 
 
-def _saved_files(folder: Path) -> set[str] | None:
-    """The data files of a `save_to_disk` folder. `map` and `filter` leave copies of the rows beside them."""
-    state = folder / "state.json"
-    if not (state.is_file() and (folder / "dataset_info.json").is_file()):
-        return None
-    try:
-        names = {entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]}
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{state} does not list the dataset's files: save the dataset again") from None
-    for name in sorted(names):
-        require((folder / name).is_file(), f"{folder / name} is missing from its dataset: copy or save it again")
-    return names
-
-
 def _folder_reason(folder: Path, above: frozenset[Path]) -> str | None:
     if folder.resolve() in above:
         return "a link to a folder above it"
@@ -149,26 +139,8 @@ def _file_reason(path: Path, wanted: str) -> str | None:
     extension = stem_and_extension(path)[1]
     if format_of(path) or (extension and extension == wanted):
         return None
-    if extension and not extension.isdecimal() and splits_of([path.name]) == ["train"] and extension != "train":
+    if extension and not extension.isdecimal() and not only_mentioned(extension):  # but corpus.001, corpus.valid
         return f"unknown type .{extension}"
     with path.open("rb") as file:
         head = file.read(4096)
-    return None if compression_of(head) or (is_utf8(head) and b"\0" not in head) else "not text"
-
-
-def _dataset_extras(files: list[Path], root: Path) -> dict[Path, str]:
-    """In a folder that is a dataset, the files that are about it or that repeat it."""
-    extras = {path: "about the dataset" for path in files if _PAPERWORK.fullmatch(stem_and_extension(path)[0])}
-    present = set(files)
-    for path in files:
-        if path.name.startswith("ptb.char.") and path.with_name(path.name.replace(".char", "")) in present:
-            extras[path] = "Penn Treebank again, spelt letter by letter"
-    rest = [path for path in files if path not in extras]
-    if (root / ".gitattributes").exists() or (root / "README.md").exists():  # a Hub dataset's loading script
-        scripts = [path for path in rest if path.parent == root and path.name == f"{root.resolve().name}.py"]
-        extras |= dict.fromkeys(scripts, "about the dataset")
-        rest = [path for path in rest if path not in scripts]
-    kinds = {format_of(path) for path in rest}
-    splits = set(splits_of([path.relative_to(root).as_posix() for path in rest])) if extras else set()
-    is_dataset = kinds <= set(RECORDS) or (kinds <= {*RECORDS, "text", None} and splits != {"train"})
-    return extras if rest and is_dataset else {}
+    return None if compression_of(head) or (is_utf8(head, whole=False) and b"\0" not in head) else "not text"

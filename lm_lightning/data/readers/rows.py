@@ -122,7 +122,7 @@ def conventional_rule(rows: Sequence[Row]) -> RowRule | None:
     names = _names(rows)
     for shape in _SHAPES:
         paths = tuple((key,) for name in shape if (key := _key(names, name)))
-        numbers = len(shape) > 1 or shape == ("text",)  # an answer may be a number, but a numeric `code` is an id
+        numbers = shape != ("code",)  # an answer may be a number, but a numeric `code` is an id
         if len(paths) == len(shape) and all(_may_hold_text(rows, keys, numbers) for keys in paths):
             return RowRule(paths)
     return None

@@ -24,54 +24,69 @@ _FILLER = re.compile(r"[\W\d_]|set|data|split|part|shard|of")
 
 def split_of(relative_name: str) -> Split:
     """The split of a file, from its path within a dataset: `data/test-00000-of-00001.parquet` gives `test`."""
-    return _split(PurePosixPath(relative_name.lower()), set(), set())
+    return splits_of([relative_name])[0]
 
 
 def splits_of(relative_names: Sequence[str]) -> list[Split]:
-    """As `split_of`, but names vouch for each other: `poems_val.txt` counts when `poems_train.txt` is beside it."""
+    """As `split_of`, but each name is seen in the light of the others."""
     paths = [PurePosixPath(name.lower()) for name in relative_names]
-    code = [path for path in paths if format_of(path) == "source"]
-    paired = {_pattern(part) for path in paths for part in (path, *path.parents) if _mentioned(part.name) == "train"}
-    if any(_only_mentioned(path.parts[0]) is None or len(path.parts) == 1 for path in code):  # a source tree
-        code_folders = {folder for path in code for folder in path.parents}
-        return [_split(path, paired, code_folders) for path in paths]
-    return [_split(path, paired, set()) for path in paths]
+    context = _Context(paths)
+    return [context.split(path) if _WORD.search(str(path)) else "train" for path in paths]
 
 
-def _split(path: PurePosixPath, paired: set[PurePosixPath], code_folders: set[PurePosixPath]) -> Split:
-    kind, (stem, _) = format_of(path), stem_and_extension(path)
-    if "tests" in path.parts[:-1]:
-        return "train"
-    for folder in reversed(path.parents[:-1]):
-        is_paired = _pattern(folder) in paired
-        if split := _mentioned(folder.name) if is_paired else _only_mentioned(folder.name):
-            if folder in code_folders or (kind == "source" and not is_paired):
-                return "train"
-            if split != "train":
-                return split
-            # Whatever is in the training folder is for training, unless its name says nothing but another split.
-            return (kind in RECORDS and _only_mentioned(stem)) or "train"
-    if kind == "source":
-        return "train"
-    sharded = re.search(r"\d-of-\d", stem)
-    if (kind in RECORDS and kind != "json") or sharded or _pattern(path) in paired:
-        return _mentioned(path.name) or "train"
-    if kind == "markup":
-        return "train"
-    # wiki.valid.raw, but not tsconfig.test.json
-    words = [stem] if kind == "json" else path.name.split(".")
-    return next(filter(None, map(_only_mentioned, words)), "train")
-
-
-def _mentioned(name: str) -> Split | None:
+def mentioned(name: str) -> Split | None:
     """The last split that a name mentions, so that `training_data_val` is for validation."""
-    words = _WORD.findall(name)
+    words = _WORD.findall(name.lower())
     return _WORDS[words[-1]] if words else None
 
 
-def _only_mentioned(name: str) -> Split | None:
+def only_mentioned(name: str) -> Split | None:
     """The split of a name that says nothing else: `val`, `test_set`, `dev-003`."""
-    return None if _FILLER.sub("", _WORD.sub("", name)) else _mentioned(name)
+    return None if _FILLER.sub("", _WORD.sub("", name)) else mentioned(name)
+
+
+class _Context:
+    def __init__(self, paths: list[PurePosixPath]) -> None:
+        everything = {*paths, *(folder for parent in {path.parent for path in paths} for folder in _folders(parent))}
+        # `poems_val.txt` is a split when `poems_train.txt` is beside it.
+        self.paired = {_pattern(path) for path in everything if mentioned(path.name) == "train"}
+        code = [path for path in paths if format_of(path) == "source"]
+        if all(len(path.parts) > 1 and _pattern(PurePosixPath(path.parts[0])) in self.paired for path in code):
+            code = []  # a corpus of code that is all laid out by split
+        self.code_folders = {folder for path in code for folder in _folders(path.parent)}
+        self.is_source_tree = 2 * len(code) > len(paths)
+
+    def split(self, path: PurePosixPath) -> Split:
+        if "tests" in path.parts[:-1] or "requirements" in str(path):
+            return "train"
+        kind, (stem, _) = format_of(path), stem_and_extension(path)
+        for folder in _folders(path.parent):
+            if split := self._of_name(folder, only_mentioned(folder.name)):
+                if folder in self.code_folders:
+                    return "train"
+                # `train/test_scores.csv` is for training, but `train/valid.csv` and `eval/x_test.csv` speak up.
+                own = only_mentioned(stem) if split == "train" else mentioned(stem)
+                return own if kind in RECORDS and own and own != "train" else split
+        if kind == "source":
+            return "train"
+        if kind == "markup":
+            alone = None
+        elif (kind in RECORDS and kind != "json") or re.search(r"\d-of-\d", stem):
+            alone = mentioned(stem)
+        else:  # wiki.valid.raw, but not tsconfig.test.json
+            alone = next(filter(None, map(only_mentioned, [stem] if kind == "json" else path.name.split("."))), None)
+        return self._of_name(path, alone) or "train"
+
+    def _of_name(self, path: PurePosixPath, alone: Split | None) -> Split | None:
+        """`alone` is what the name means with no training twin beside it, which in a source tree is nothing."""
+        if _pattern(path) in self.paired:
+            return mentioned(path.name)
+        return None if self.is_source_tree else alone
+
+
+def _folders(folder: PurePosixPath) -> list[PurePosixPath]:
+    """A folder and those above it, the outermost first."""
+    return [*reversed(folder.parents), folder][1:]
 
 
 def _pattern(path: PurePosixPath) -> PurePosixPath:

@@ -14,7 +14,8 @@ from lm_lightning.data.readers.rows import KNOWN_COLUMNS, Numeral, plain
 
 _SAMPLE = 1 << 18  # characters that the layout is worked out from
 _TITLE_ROWS = 10
-_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+_NUMBER = re.compile(r"[-+]?\.?\d[\d.,:/TZeE+ -]{0,40}")  # or a date, or a time
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*"(?![^\t\n])')
 
 
 class _Row(NamedTuple):
@@ -22,9 +23,14 @@ class _Row(NamedTuple):
     line: int
 
 
-class _Layout(NamedTuple):
+class _Dialect(NamedTuple):
     delimiter: str
-    quoted: bool
+    quoted: bool = True
+    spaced: bool = False  # a space follows every delimiter
+
+
+class _Layout(NamedTuple):
+    dialect: _Dialect
     rows: list[_Row]  # of the sample
     header: int  # an index into rows
 
@@ -36,24 +42,25 @@ def read_table(blocks: Iterator[str], delimiter: str, column: str | None, droppe
     while size < _SAMPLE and (line := next(lines, None)):
         sample.append(line)
         size += len(line)
-    delimiters = dict.fromkeys([delimiter, ",", ";", "\t", "|"])
-    if sample and (declared := re.fullmatch(r'"?sep=(.)"?\n', sample[0])):  # Excel's hint
-        delimiters, sample[0] = {declared[1]: None}, "\n"
-    known = {plain(column)} if column else KNOWN_COLUMNS
-    layouts = [_layout(sample, candidate, known, complete=size < _SAMPLE) for candidate in delimiters]
+    delimiters = [delimiter, ",", ";", *(mark for mark in "\t|" if any(mark in line for line in sample))]
+    if sample and (declared := re.fullmatch(r'"?sep=([^"])"?\n', sample[0])):  # Excel's hint
+        delimiters, sample[0] = [declared[1]], "\n"
+    known = frozenset([plain(column)]) if column else KNOWN_COLUMNS
+    layouts = [_layout(sample, candidate, known, complete=size < _SAMPLE) for candidate in dict.fromkeys(delimiters)]
     layout = max(layouts, key=lambda layout: _merit(layout, known))
-    rows = _rows(chain(sample, lines), layout.delimiter, layout.quoted)
+    rows = _rows(chain(sample, lines), layout.dialect)
     if layout.header:
         dropped["title above the header"] += len(list(islice(rows, layout.header)))
     if (header := next(rows, None)) is None:
         return
-    names = _names(header, known)
+    names = _names(header, layout.rows[layout.header + 1 :], known)
     # Marking numbers lets the rule tell the one column of words from the ids and labels beside it.
     numeric = {name for index, name in enumerate(names) if _is_numeric(layout, index) and len(names) > 1}
     for cells, number in rows:
         if len(cells) != len(names) and (len(cells) < _filled_width(header) or any(cells[len(names) :])):
             problem = f"the row has {len(cells)} cell{'s' * (len(cells) > 1)} and the header {len(names)}"
-            raise BrokenRecord(number, f"{problem} (text with {layout.delimiter!r} or a line end in it needs quotes)")
+            advice = f"text with {layout.dialect.delimiter!r} or a line end in it needs quotes"
+            raise BrokenRecord(number, f"{problem} ({advice})")
         if cells[0].lstrip("\ufeff") == header.cells[0] and cells[1:] == header.cells[1:] and len(names) > 1:
             dropped["repeated header"] += 1
             continue
@@ -77,7 +84,7 @@ def _lines(blocks: Iterator[str]) -> Iterator[str]:
         yield "".join(start)
 
 
-def _rows(lines: Iterator[str], delimiter: str, quoted: bool, done: int = 0) -> Iterator[_Row]:
+def _rows(lines: Iterator[str], dialect: _Dialect, done: int = 0) -> Iterator[_Row]:
     """The rows that are not blank. `done` lines came before these."""
     taken: list[str] = []  # the lines of the current row
 
@@ -86,10 +93,11 @@ def _rows(lines: Iterator[str], delimiter: str, quoted: bool, done: int = 0) -> 
             taken.append(line)
             yield line
 
+    delimiter, quoted, spaced = dialect
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     needed_quotes = False
     try:
-        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        for cells in csv.reader(watched(), delimiter=delimiter, quoting=quoting, strict=True):
+        for cells in csv.reader(watched(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True):
             if any(map(str.strip, cells)):
                 yield _Row(cells, done + 1)
             needed_quotes = needed_quotes or len(taken) > 1
@@ -101,31 +109,36 @@ def _rows(lines: Iterator[str], delimiter: str, quoted: bool, done: int = 0) -> 
         if delimiter != "\t" or needed_quotes or not quoted:
             problem = 'a quote is never closed, or one inside a quoted cell is not doubled ("")'
             raise BrokenRecord(done + 1, problem) from None
-        yield from _rows(chain(taken, lines), delimiter, False, done)  # many TSV files have no quoting at all
+        # Many TSV files have no quoting at all, and the first sign of it may come late.
+        yield from _rows(chain(taken, lines), dialect._replace(quoted=False), done)
 
 
-def _layout(sample: list[str], delimiter: str, known: set[str] | frozenset[str], complete: bool) -> _Layout:
+def _layout(sample: list[str], delimiter: str, known: frozenset[str], complete: bool) -> _Layout:
+    dialect = _Dialect(delimiter, quoted=delimiter != "\t" or not _has_bare_quotes("".join(sample), complete))
+    rows = _first_rows(sample, dialect)
+    seconds = [row.cells[1] for row in rows[_find_header(rows, known) :] if len(row.cells) > 1]
+    if seconds and all(cell.startswith(" ") for cell in seconds):
+        dialect = dialect._replace(spaced=True)
+        rows = _first_rows(sample, dialect)
+    return _Layout(dialect, rows, _find_header(rows, known))
+
+
+def _first_rows(sample: list[str], dialect: _Dialect) -> list[_Row]:
     rows: list[_Row] = []
     with suppress(BrokenRecord):  # the sample may end inside a cell, and reading proper reports real faults
-        rows.extend(islice(_rows(iter(sample), delimiter, True), 200))
-    quoted = delimiter != "\t" or not _has_bare_quotes(sample, complete)
-    if not quoted:
-        rows = list(islice(_rows(iter(sample), delimiter, False), 200))
-    return _Layout(delimiter, quoted, rows, _find_header(rows, known))
+        rows.extend(islice(_rows(iter(sample), dialect), 200))
+    return rows
 
 
-def _has_bare_quotes(sample: list[str], complete: bool) -> bool:
-    """Whether quotes in this TSV are ordinary characters, as no writer that quotes would leave them."""
-    several_lines = False
-    try:
-        for cells in csv.reader(sample, delimiter="\t", strict=True):
-            several_lines = several_lines or any("\n" in cell for cell in cells)
-    except csv.Error as error:
-        return not several_lines and (complete or "end of data" not in str(error))
-    return False
+def _has_bare_quotes(sample: str, complete: bool) -> bool:
+    """Whether this TSV has quotes that do not enclose a cell, which no writer that quotes would leave."""
+    unquoted = _QUOTED_CELL.sub("", sample)
+    if not complete and '"' in unquoted:  # the sample may end inside a cell
+        unquoted = _QUOTED_CELL.sub("", sample + '"')
+    return '"' in unquoted
 
 
-def _find_header(rows: list[_Row], known: set[str] | frozenset[str]) -> int:
+def _find_header(rows: list[_Row], known: frozenset[str]) -> int:
     """The first row that is not a title."""
     if not rows:
         return 0
@@ -133,15 +146,16 @@ def _find_header(rows: list[_Row], known: set[str] | frozenset[str]) -> int:
     for index, row in enumerate(rows[:_TITLE_ROWS]):
         if _has_known_name(row, known):
             # Further down, `question` may be a label. A title is narrower than the table, or set off by a blank line.
-            above = rows[:index]
-            if width == 1 or all(_filled(title) < _filled(row) for title in above) or row.line > above[-1].line + 1:
+            narrower = width == 1 or all(_filled(title) < _filled(row) for title in rows[:index])
+            above, below = rows[max(0, index - 1)], rows[min(index + 1, len(rows) - 1)]
+            if narrower or (row.line - above.line > 1 == below.line - row.line and "\n" not in "".join(above.cells)):
                 return index
             break
     wide = (index for index, row in enumerate(rows[:_TITLE_ROWS]) if _filled_width(row) >= min(width, 2))
     return next(wide, 0)
 
 
-def _merit(layout: _Layout, known: set[str] | frozenset[str]) -> tuple[bool, bool, float]:
+def _merit(layout: _Layout, known: frozenset[str]) -> tuple[bool, bool, float]:
     """A delimiter is right if it brings out a known name, splits the header, and gives rows as wide as the header."""
     if not layout.rows:
         return False, False, 0
@@ -150,10 +164,13 @@ def _merit(layout: _Layout, known: set[str] | frozenset[str]) -> tuple[bool, boo
     return _has_known_name(header, known), len(header.cells) > 1, fitting
 
 
-def _names(header: _Row, known: set[str] | frozenset[str]) -> list[str]:
+def _names(header: _Row, rows: list[_Row], known: frozenset[str]) -> list[str]:
     names = [cell.strip().strip('"') or f"column {index + 1}" for index, cell in enumerate(header.cells)]
-    if not _has_known_name(header, known) and any(_NUMBER.fullmatch(name) or name[-1] in ".!?" for name in names):
-        raise BrokenRecord(header.line, "the first row looks like data: add a header row that calls one column text")
+    wordy = any(_NUMBER.fullmatch(name) or name[-1] in ".!?" or name.count(" ") > 3 for name in names)
+    recurs = any(0 < sum(map(str.__eq__, names, row.cells)) < len(names) for row in rows)  # as a label does
+    if (wordy or recurs) and not _has_known_name(header, known):
+        remedy = "it needs a header above it that calls one column text (if it is the header, set --data.column)"
+        raise BrokenRecord(header.line, f"this row looks like data, so {remedy}")
     for name, count in Counter(map(plain, names)).items():
         if count > 1 and (name in known or not _has_known_name(header, known)):
             raise BrokenRecord(header.line, f"{count} columns are called {name:.60}")
@@ -162,16 +179,17 @@ def _names(header: _Row, known: set[str] | frozenset[str]) -> list[str]:
 
 def _is_numeric(layout: _Layout, index: int) -> bool:
     cells = [cell for row in layout.rows[layout.header + 1 :] for cell in row.cells[index : index + 1] if cell]
-    numbers = sum(len(cell) < 40 and bool(_NUMBER.fullmatch(cell)) for cell in cells)
+    numbers = sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in cells)
     return 0 < numbers == sum(plain(cell) not in ("na", "n/a", "nan", "null") for cell in cells)
 
 
-def _has_known_name(row: _Row, known: set[str] | frozenset[str]) -> bool:
+def _has_known_name(row: _Row, known: frozenset[str]) -> bool:
     return any(plain(cell).strip('"') in known for cell in row.cells)
 
 
 def _filled(row: _Row) -> int:
-    return sum(bool(cell.strip()) for cell in row.cells)
+    """The first cell always counts, since pandas leaves its index unnamed."""
+    return 1 + sum(bool(cell.strip()) for cell in row.cells[1:])
 
 
 def _filled_width(row: _Row) -> int:

@@ -1,0 +1,126 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm_lightning.data.readers import ReadOptions, describe_columns, is_prose, json_records
+from lm_lightning.errors import UserError
+from tests.data.readers.reading import documents, jsonl, write
+
+ROWS = [{"id": 1, "text": "a"}, {"id": 2, "text": "b"}]
+texts = st.lists(st.text(st.sampled_from('{}[]",\\\n\r é🌍\u2028a')).map("x".__add__), min_size=1)
+
+
+@given(texts, st.sampled_from([None, 1]), st.sampled_from(["\n", "\r\n\r\n", " ", "\n\ufeff"]), st.integers(1, 99))
+def test_records_are_the_same_however_the_file_is_cut(tmp_path_factory, texts, indent, gap, target):
+    content = gap.join(json.dumps({"text": text, "m": [{}, {}]}, indent=indent, ensure_ascii=False) for text in texts)
+    for name in ("records.jsonl", "records.json"):
+        assert documents(write(tmp_path_factory.getbasetemp() / name, content), target) == texts
+
+
+@given(texts, st.integers(1, 9))
+def test_an_array_is_parsed_alike_in_blocks_of_any_size(texts, size):
+    rows = [{"text": text, "flags": [True, None, False]} for text in texts]
+    content = json.dumps(rows, indent=1)
+    blocks = (content[start : start + size] for start in range(0, len(content), size))
+    assert [record.row for record in json_records.read_json(blocks)] == rows
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ROWS,
+        ["a", "b"],
+        [[{"role": "user", "content": "a"}], [{"role": "user", "content": "b"}]],
+        {"version": 1, "data": ROWS},
+        {"first": ROWS[0], "second": ROWS[1]},
+        {"id": {"0": 1, "1": 2}, "text": {"0": "a", "1": "b"}},
+        {"id": [1, 2], "text": ["a", "b"]},
+    ],
+)
+def test_a_json_dataset_is_read_in_any_usual_layout(tmp_path, value):
+    path = write(tmp_path / "a.json", json.dumps(value, indent=2))
+    assert (is_prose(path), documents(path, 5)) == (False, ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"name": "app", "scripts": {"build": "make"}}\n',
+        '{\n  // a comment\n  "strict": true,\n}\n',
+        "[1, 2, 3]",
+        "{}",
+        json.dumps({"added_tokens": [{"content": "<s>"}], "vocab": {str(n): n for n in range(99)}}),
+    ],
+)
+def test_other_json_is_a_source_file(tmp_path, content):
+    path = write(tmp_path / "a.json", content)
+    assert (is_prose(path), describe_columns(path, ReadOptions()), documents(path, 9)) == (True, None, [content])
+
+
+def test_one_object_is_a_record_if_it_has_the_text_column(tmp_path):
+    assert documents(write(tmp_path / "a.json", '{"id": 1, "text": "a"}')) == ["a"]
+    assert documents(write(tmp_path / "a.json", '{"id": 1, "body": "a"}'), column="body") == ["a"]
+
+
+def test_numbers_keep_their_spelling(tmp_path):
+    content = '{"text": 1.50}\n{"TEXT": 1e3}\n{"text": ' + "9" * 5000 + "}\n"
+    assert documents(write(tmp_path / "a.jsonl", content)) == ["1.50", "1e3", "9" * 5000]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "cut', "not valid JSON"),
+        ('{"text": "a"', "not valid JSON"),
+        ("{'text': 'a'}", "not valid JSON"),
+        ("12", "must be an object"),
+        ('{"text": "\\ud83d"}', "half of a character"),
+        ('{"text": ' + "[" * 200_000, "nested too deeply"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_broken_record_gets_its_file_and_line_in_any_piece(tmp_path, line, message):
+    content = jsonl(ROWS * 600) + "\n" + line + "\n" + jsonl(ROWS)
+    path = write(tmp_path / "a.jsonl", content.replace("\n", "\r\n"))
+    for target in (1 << 30, 9000):
+        with pytest.raises(UserError, match=f"a.jsonl, line 1202: .*{message}"):
+            documents(path, target)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[\n{"text": "a"},\n', "line 3: .*cut short"),
+        ('[\n{"text": "a"}\n{"text": "b"}]', "line 3: a comma"),
+        ('[{"text": "a"}]\n[{"text": "b"}]', "line 2: more follows"),
+        ('{"body": "a"\n{"body": "b"}\n', "line 1: .*not valid JSON"),
+        ('{"data": [{"text": "a"}, {"text": "b', "line 1: .*not valid JSON"),
+        (json.dumps({"train": ROWS, "test": ROWS * 2}), r"several lists of records \(train, test\)"),
+    ],
+)
+def test_broken_json_data_is_not_taken_for_a_source_file(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        documents(write(tmp_path / "a.json", content))
+
+
+def test_nesting_up_to_the_stated_limit_is_read(tmp_path):
+    assert documents(write(tmp_path / "a.jsonl", '{"text": "a", "m": ' + "[" * 500 + "]" * 500 + "}")) == ["a"]
+
+
+def test_an_endless_record_is_refused_at_the_limit(monkeypatch):
+    monkeypatch.setattr(json_records, "MAX_RECORD", 1000)
+    blocks = iter(['{"text": "', *["a" * 100] * 50])
+    with pytest.raises(json_records.BrokenRecord, match="longer than the limit"):
+        list(json_records.read_json(blocks))
+    assert len(list(blocks)) == 40
+
+
+def test_real_files_read_as_the_json_module_reads_them(shared):
+    for name in ("web/c4_en_sample.jsonl", "web/fineweb_511.jsonl"):
+        path = shared / "data" / name
+        assert documents(path, 300_000) == [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
+    path = shared / "data/finetune/sharegpt_glaive.json"
+    chats = [row["conversations"] for row in json.loads(path.read_bytes())]
+    assert documents(path) == ["\n".join(turn["value"] for turn in chat) for chat in chats]
