@@ -18,7 +18,10 @@ def load(path: str | Path, model: str | type[LanguageModel] | None = None) -> La
     A checkpoint can make this import only the package's own architectures. For any other, pass the class, or its
     dotted name, as `model`.
     """
-    checkpoint = storage.read_checkpoint(path)
+    return restore(storage.read_checkpoint(path), path, model)
+
+
+def restore(checkpoint: dict[str, Any], path: str | Path, model: str | type[LanguageModel] | None) -> LanguageModel:
     loaded = rebuild(checkpoint[storage.KEY], model)
     loaded.load_weights(checkpoint["state_dict"], path)
     return loaded.eval()

@@ -91,3 +91,8 @@ def sample(logits: Tensor, temperature: float, top_k: int | None, top_p: float, 
     draw = torch.rand((), generator=generator, dtype=torch.float64) * cumulative[-1]
     choice = int(torch.searchsorted(cumulative, draw, right=True))
     return choice if ids is None else int(ids[choice])
+
+
+def printable(text: str) -> str:
+    """Generated text may hold control characters, which a terminal would obey."""
+    return "".join(c if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f") else "\ufffd" for c in text)

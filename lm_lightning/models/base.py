@@ -1,11 +1,10 @@
 """The base class of every architecture."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import lightning as L
 import torch
@@ -57,9 +56,9 @@ class LanguageModel(L.LightningModule):
     blocks: Iterable[nn.Module]
     """The units that are compiled, recomputed and sharded."""
     head: nn.Module
-    uses_cache: ClassVar[bool] = False
+    uses_cache = False
     """Whether `hidden` goes on from a `Cache`. Without it, generation recomputes the prefix."""
-    unlimited_context: ClassVar[bool] = False
+    unlimited_context = False
     """Whether decoding may run past `seq_len` without sliding, as a recurrence can."""
     max_len: int | None = None
     """The longest window that the model accepts."""
@@ -89,6 +88,8 @@ class LanguageModel(L.LightningModule):
         self.tokenizer: Tokenizer | None = None
         self.results: dict[str, float] = {}  # the latest value of every metric
         self.totals = TrainTotals()
+        self.total_steps: int | None = None  # the schedule's length, if not the trainer's max_steps
+        self.class_path = class_path(type(self))  # sharding swaps the class
         self._scores: dict[str, TextMetrics] = {}  # in a plain dict, out of reach of `.to(dtype)` and of sharding
 
     # What an architecture supplies
@@ -222,7 +223,7 @@ class LanguageModel(L.LightningModule):
         """What a checkpoint needs beside the weights, in plain types."""
         return {
             "format": storage.FORMAT,
-            "class_path": class_path(type(self)),
+            "class_path": self.class_path,
             "settings": self.settings(),
             "tokenizer": self.tokenizer.state() if self.tokenizer else None,
         }
@@ -272,11 +273,7 @@ class LanguageModel(L.LightningModule):
 
     def on_train_start(self) -> None:
         self.train()  # `load` gives eval mode, and Lightning keeps whatever mode it finds
-        self._total_steps = self.trainer.estimated_stepping_batches
-        require(
-            math.isfinite(self._total_steps) and self._total_steps > 0,
-            "the learning-rate schedule needs the length of the run: set the trainer's max_steps",
-        )
+        require(self.trainer.max_steps > 0, "the corpus's loader is endless: set the trainer's max_steps")
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         total, nats, means = self.objective(batch["inputs"], batch["targets"])
@@ -294,9 +291,12 @@ class LanguageModel(L.LightningModule):
         if not self._scales_loss():  # a scaler skips by itself
             skip_unless(finite, optimizer)
         self.totals.finish_step(finite)
-        self._lr_factor = lr_factor(self.optim, trainer.global_step, self._total_steps)
+        self._lr_factor = lr_factor(self.optim, trainer.global_step, self.total_steps or trainer.max_steps)
         for group in optimizer.param_groups:
             group["lr"] = group["peak_lr"] * self._lr_factor
+        step, every = trainer.global_step + 1, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if (every and step % every == 0) or step == trainer.max_steps:
+            self.report_training(step)  # now, so that a checkpoint of this step comes after its row
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -305,20 +305,19 @@ class LanguageModel(L.LightningModule):
         if gradient_clip_val and gradient_clip_algorithm == "value":
             nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        step, every = self.global_step, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if not self.totals.step and ((every and step % every == 0) or step == self._total_steps):
+    def report_training(self, step: int) -> None:
+        if self.totals.recent:
             rates = {"lr": self.optim.lr * self._lr_factor, "grad_norm": float(self._grad_norm)}
-            self.report(self.totals.report() | rates)
+            self.report(self.totals.report() | rates, step)
 
-    def report(self, metrics: dict[str, float]) -> None:
+    def report(self, metrics: dict[str, float], step: int | None = None) -> None:
         """Hand metrics to the loggers and to callbacks. `self.log` would round counts to float32, and is slow."""
         if self.trainer.state.fn == "fit":
             metrics = metrics | {"train/tokens": int(self.totals.tokens)}
         self.results |= metrics
         self.trainer.callback_metrics.update({k: torch.tensor(v, dtype=torch.float64) for k, v in metrics.items()})
         for logger in self.loggers:
-            logger.log_metrics(metrics, step=self.global_step)
+            logger.log_metrics(metrics, step=step or self.global_step)
 
     def _start_scoring(self) -> None:
         sources = getattr(self.trainer.datamodule, "source_names", ["text"])  # type: ignore[attr-defined]
@@ -350,6 +349,9 @@ class LanguageModel(L.LightningModule):
         if self._trainer and self.trainer.state.fn == "fit" and "totals" in saved:
             self.totals.load_state_dict(saved["totals"], self.trainer.strategy.root_device)
             self.results = dict(saved["results"])
+            for group in checkpoint["optimizer_states"][0]["param_groups"]:  # this device may use another precision
+                if "fused" in group:
+                    group["fused"] = not self._scales_loss()
 
 
 def class_path(cls: type) -> str:

@@ -1,0 +1,159 @@
+"""The LightningCLI: `fit`, `validate` and `test`."""
+
+import gc
+import json
+import logging
+import tempfile
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lm_lightning import checkpoint, data, options, storage
+from lm_lightning.__main__ import COMMANDS
+from lm_lightning.errors import require
+from lm_lightning.training import resume
+from lm_lightning.training.evaluate import evaluate
+from lm_lightning.training.fit import Fit, SmallerBatch, training_trainer
+from lm_lightning.training.folder import RunFolder
+from lm_lightning.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
+
+
+class CLI(LightningCLI):
+    """Parses only. The model is built later, once the corpus or a checkpoint has given it a tokenizer."""
+
+    def __init__(self, command: str, argv: list[str]) -> None:
+        self.command, self.argv, self.typed = command, argv, options.flags(argv)
+        self.named_class: str | None = None
+        super().__init__(
+            args=argv,
+            run=False,
+            parser_class=options.Parser,
+            parser_kwargs={"prog": f"lm-lightning {command}", "description": COMMANDS[command]},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def _add_arguments(self, parser: LightningArgumentParser) -> None:
+        options.add_run_arguments(parser)
+        purpose = "to go on from, instead of the run folder's last.ckpt" if self.command == "fit" else "to score"
+        parser.add_argument("--ckpt_path", type=str | None, help=f"The checkpoint {purpose}.")
+        if self.command != "fit":
+            parser.add_argument("--output", type=str | None, help="A JSON file for the results.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        words = options.split_flags(args)
+        if self.command != "fit" and "ckpt_path" in self.typed and "--model" in words[:-1]:
+            at = words.index("--model")  # only a name: the class's arguments are in the checkpoint
+            self.named_class, args = words[at + 1], words[:at] + words[at + 2 :]
+        self.args = args
+        self.config = options.parse(parser, args)
+
+    def _set_seed(self) -> None:
+        require(0 <= self.config.seed_everything < 2**32, "--seed_everything must be from 0 to 4294967295")
+
+    def instantiate_classes(self) -> None:
+        pass
+
+    def trainer_options(self) -> dict[str, Any]:
+        config = self.config.clone()
+        config.model = config.data = None
+        return dict(vars(self.parser.instantiate_classes(config).trainer))
+
+    def fit(self) -> None:
+        config = self.config
+        if steps := int(config.trainer.fast_dev_run):  # Lightning's meaning: a few batches, and nothing kept
+            scratch = tempfile.TemporaryDirectory()
+            config.update(options.BUDGETS | {"trainer.max_steps": steps, "trainer.limit_val_batches": steps})
+            config.run_dir, config.trainer.fast_dev_run, config.trainer.logger = scratch.name, False, None
+        if config.run_dir is None:
+            names = options.config_files(self.argv)
+            name = Path(names[0]).stem if names else "run"
+            config.run_dir = str(Path("runs", f"{name}-{options.build_corpus(config).name}"))
+        folder = RunFolder(config.run_dir)
+        try:
+            while smaller := self._attempt(folder):
+                log.warning("Out of memory: going on with micro-batches of {}, {} to a step.".format(*smaller))
+                config.data.init_args.batch_size, config.trainer.accumulate_grad_batches = smaller
+                gc.collect()
+                torch.cuda.empty_cache()
+        finally:
+            folder.unlock()
+
+    def _attempt(self, folder: RunFolder) -> tuple[int, int] | None:
+        """Train to the end, or return the micro-batch and accumulation to try next."""
+        config = self.config
+        settings = RunSettings(**{field.name: config[field.name] for field in fields(RunSettings)})
+        corpus, trainer_options = options.build_corpus(config), self.trainer_options()
+        trainer = training_trainer(trainer_options)
+        if trainer.is_global_zero and folder.path.exists():  # a new folder is made only once all else is in order
+            folder.lock()
+        start = resume.find_start(folder, config.ckpt_path)
+        origin = start.checkpoint[storage.KEY] if start else None
+        if init_from := config.get("model.init_args.init_from"):
+            origin = origin or storage.read_checkpoint(init_from)[storage.KEY]
+            options.inherit_architecture(config, origin, self.typed)
+        plain = yaml.safe_load(self.parser.dump(config, skip_none=False, skip_validation=True))
+        del plain["ckpt_path"]  # in config.yaml, it would undo a --ckpt_path given before that file
+        if start:
+            resume.require_same_run(start, plain, corpus.FREE_ON_RESUME)
+        model = options.build_model(config, corpus, origin)
+        if start:
+            corpus.load_state_dict(start.checkpoint[type(corpus).__qualname__])
+        try:
+            Fit(trainer, model, corpus, folder, start, settings, trainer_options, plain).run()
+        except SmallerBatch as retry:
+            return retry.batch_size, retry.accumulation
+        return None
+
+    def evaluate(self) -> None:
+        output, path = self.config.output, self.config.ckpt_path
+        require(not (output and Path(output).is_dir()), f"--output {output} is a folder: name a JSON file")
+        if path is None:
+            weights = "pass --ckpt_path, or --config configs/pretrained.yaml for a Hugging Face model"
+            require(self.config.get("model"), f"there are no weights to score: {weights}")
+            cls = checkpoint.import_class(self.config.model.class_path)
+            require(cls.has_weights, f"a fresh {cls.__name__} has no weights to score: {weights}")
+            corpus = options.build_corpus(self.config)
+            model = options.build_model(self.config, corpus, stage=self.command)
+            require(model.has_weights, f"this {cls.__name__} has only fresh weights to score: {weights}")
+        else:
+            saved = storage.read_checkpoint(path)
+            model = checkpoint.restore(saved, path, self._class_for(saved[storage.KEY]["class_path"]))
+            if not self.config.get("data"):
+                self.config = options.parse(self.parser, [*_own_corpus(saved, path), *self.args])
+            del saved
+            require(model.tokenizer, f"{path} has no tokenizer, so it cannot score text")
+            corpus = options.build_corpus(self.config)
+            corpus.adopt(model.tokenizer, model.seq_len)
+            model.check_window(corpus.seq_len)
+            corpus.check(self.command)
+        evaluate(self.command, model, corpus, self.trainer_options(), output)
+
+    def _class_for(self, stored: str) -> str | None:
+        """The class that the user named for a checkpoint, with --model or in a config."""
+        for name in self.typed:
+            require(not name.startswith("model."), f"--{name} cannot change the model in a checkpoint: leave it out")
+        return self.named_class or (stored if self.config.get("model.class_path") == stored else None)
+
+
+def _own_corpus(saved: dict[str, Any], path: str) -> list[str]:
+    """The flags for the corpus that a checkpoint was trained on, if that is one of this package's."""
+    spec = saved.get(resume.RUN, {}).get("config", {}).get("data", {"class_path": ""})
+    name = spec["class_path"].rpartition(".")[2]
+    require(
+        spec["class_path"].startswith("lm_lightning.data.") and name in data.__all__,
+        f"choose the corpus to score {path} on, for example with --config configs/data/wikitext.yaml",
+    )
+    arguments = {key: value for key, value in spec["init_args"].items() if key not in ("cache_dir", "num_workers")}
+    return ["--data", json.dumps({"class_path": f"lm_lightning.data.{name}", "init_args": arguments})]
+
+
+def main(command: str, argv: list[str]) -> None:
+    cli = CLI(command, argv)
+    cli.fit() if command == "fit" else cli.evaluate()

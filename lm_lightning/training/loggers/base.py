@@ -1,0 +1,40 @@
+"""What a run tells its loggers beyond Lightning's `log_metrics` and `log_hyperparams`."""
+
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.loggers import Logger
+
+from lm_lightning.training.folder import RunFolder
+
+
+class RunLogger(Logger):
+    """These methods are called on rank 0 only. In `fit`, every set of metrics includes `train/tokens`."""
+
+    @property
+    def name(self) -> str | None:
+        return type(self).__name__
+
+    @property
+    def version(self) -> int | str | None:
+        return ""
+
+    def open(self, folder: RunFolder, step: int, tokens: int) -> None:
+        """Called first. Anything logged after `step` by an earlier attempt is about to be logged again."""
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """The run's whole config, as plain nested values."""
+
+    def log_sample(self, prompt: str, text: str, step: int, tokens: int) -> None:
+        pass
+
+    def log_checkpoint(self, path: Path, step: int, *, best: bool) -> None:
+        pass
+
+    def close(self, results: dict[str, Any] | None) -> None:
+        """Called last, with the contents of result.json, or None if the run did not reach its end."""
+
+
+def run_loggers(trainer: L.Trainer) -> list[RunLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, RunLogger) and trainer.is_global_zero]

@@ -1,0 +1,42 @@
+"""The run's own options, beside those of the model, the corpus and Lightning's trainer."""
+
+from dataclasses import dataclass
+
+from lm_lightning.errors import require, require_positive
+
+
+@dataclass
+class RunSettings:
+    """Run options.
+
+    Args:
+        run_dir: The run folder; runs/CONFIG-CORPUS if not given.
+        max_tokens: The budget, in training tokens.
+        max_seconds: The budget, in seconds of training. The schedule follows the clock, so the run is not repeatable.
+        global_batch_size: Windows per optimiser step over all devices. The accumulation is derived from it.
+        val_every: Validate every this many optimiser steps, and always at the end.
+        save_every: Save every this many optimiser steps, and always after a validation.
+        save_minutes: Save when this many minutes have passed since the last save.
+        keep_checkpoints: How many of the newest numbered checkpoints to keep beside last.ckpt and best.ckpt.
+        max_skipped_steps: Stop after this many steps in a row with a gradient that is not finite.
+        sample_prompt: What the sample after each validation starts from; the start of the held-out text if not given.
+        sample_tokens: Length of that sample; 0 for none.
+    """
+
+    run_dir: str | None = None
+    max_tokens: int | float | None = None
+    max_seconds: float | None = None
+    global_batch_size: int | None = None
+    val_every: int | None = None
+    save_every: int | None = None
+    save_minutes: float | None = 10.0
+    keep_checkpoints: int = 2
+    max_skipped_steps: int = 50
+    sample_prompt: str | None = None
+    sample_tokens: int = 64
+
+    def __post_init__(self) -> None:
+        positive = ("max_tokens", "max_seconds", "global_batch_size", "val_every", "save_every", "save_minutes")
+        require_positive(**{f"--{name}": getattr(self, name) for name in (*positive, "max_skipped_steps")})
+        for name in ("keep_checkpoints", "sample_tokens"):
+            require(getattr(self, name) >= 0, f"--{name} cannot be negative")

@@ -1,0 +1,74 @@
+"""FSDP2, applied from outside the model, with checkpoints in the same single file as any other run's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from torch.utils._pytree import tree_map_only
+
+from lm_lightning.optim.gradients import shard_like, whole
+
+
+class Sharded(ModelParallelStrategy):
+    """Shards weights, gradients and optimiser state over all devices, a block at a time."""
+
+    def __init__(self) -> None:
+        super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+
+    def setup(self, trainer: L.Trainer) -> None:
+        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+        model: Any = self.precision_plugin.convert_module(self.lightning_module)
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+        for method in ("training_step", "validation_step", "test_step"):  # Lightning never calls `forward`
+            register_fsdp_forward_method(model, method)
+        super().setup(trainer)
+
+    # Whole weights are loaded before sharding, and whole optimiser state is cut up after it.
+    restore_checkpoint_after_setup = False
+    lightning_restore_optimizer = True
+    load_checkpoint = Strategy.load_checkpoint
+    load_model_state_dict = Strategy.load_model_state_dict
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        (optimizer,), (saved,) = self.optimizers, checkpoint["optimizer_states"]
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for index, state in saved["state"].items():
+            for name, value in state.items():
+                if name != "step":
+                    state[name] = shard_like(value.to(self.root_device), parameters[index])
+        optimizer.load_state_dict(saved)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self._gathered(self.lightning_module.state_dict())
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return self._gathered(optimizer.state_dict())
+
+    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
+        def gather(tensor: torch.Tensor) -> torch.Tensor | None:
+            tensor = whole(tensor)  # every rank takes part, and one keeps the result
+            return tensor.cpu() if self.is_global_zero else None
+
+        return tree_map_only(torch.Tensor, gather, state)
+
+
+@contextmanager
+def outer_weights(model: Any) -> Iterator[None]:
+    """Gather what a sharded model has outside its blocks, for calls that do not go through a step."""
+    sharded = hasattr(model, "unshard")
+    if sharded:
+        model.unshard()
+    try:
+        yield
+    finally:
+        if sharded:
+            model.reshard()
