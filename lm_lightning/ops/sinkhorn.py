@@ -1,0 +1,49 @@
+"""Sinkhorn's iteration on many tiny matrices, laid out as (rows, columns, ...) so that each step is vectorised."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def sinkhorn(matrices: Tensor, iterations: int, eps: float) -> Tensor:
+    """Divide each column of positive matrices by its sum + eps; then `iterations - 1` times the rows, then columns."""
+    return _Sinkhorn.apply(matrices, 2 * iterations - 1, eps)
+
+
+class _Sinkhorn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor, steps: int, eps: float) -> Tensor:
+        iterates = _iterates(matrices, steps, eps)
+        ctx.save_for_backward(matrices, iterates)
+        return iterates[-1].clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        matrices, iterates = ctx.saved_tensors
+        d_log = upstream * iterates[-1]
+        _undo(d_log, iterates)
+        return d_log / matrices, None, None
+
+
+# The loops are custom operators so that `torch.compile` calls them, and does not unroll them.
+
+
+@torch.library.custom_op("lm_lightning::sinkhorn_iterates", mutates_args=())
+def _iterates(x: Tensor, steps: int, eps: float) -> Tensor:
+    iterates, floor = x.new_empty(steps, *x.shape), x.new_full((), eps)
+    for step, out in enumerate(iterates):
+        x = torch.div(x, x.sum(step % 2, keepdim=True).add_(floor), out=out)
+    return iterates
+
+
+@_iterates.register_fake
+def _(x: Tensor, steps: int, eps: float) -> Tensor:
+    return x.new_empty(steps, *x.shape)
+
+
+@torch.library.custom_op("lm_lightning::sinkhorn_undo", mutates_args=["d_log"])
+def _undo(d_log: Tensor, iterates: Tensor) -> None:
+    """Carry a gradient back through the steps. With respect to logarithms, each step is a log-softmax."""
+    for step, iterate in reversed(list(enumerate(iterates))):
+        d_log.addcmul_(iterate, d_log.sum(step % 2, keepdim=True), value=-1)

@@ -1,0 +1,99 @@
+"""RWKV-4's WKV: a decaying average of the values, weighted by e^key, for each channel.
+
+The past is held as its weighted `mean` and the logarithm of its total weight, `mass`. With λ the decay and u the bonus:
+
+    wkv_t = lerp(mean, v_t, σ(u + k_t - mass))
+    mean' = lerp(mean, v_t, σ(k_t - (mass - λ)))
+    mass' = logaddexp(mass - λ, k_t)
+
+Every factor lies in [0, 1], so nothing overflows whatever the keys and decays. Both recurrences are associative, and
+are solved by halving: linear work in about 2 log2(time) vectorised steps. Their gradients are the same scan, reversed.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+State = tuple[Tensor, Tensor]  # mean and mass, each (batch, 1, channels)
+
+
+def wkv4(decay: Tensor, bonus: Tensor, k: Tensor, v: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+    """The averages for k and v, which are (batch, time, channels), and the state after them. Runs in float32."""
+    dtype = torch.promote_types(v.dtype, torch.float32)
+    decay, bonus, k, v = (x.to(dtype) for x in (decay, bonus, k, v))
+    mean, mass = state or (torch.zeros_like(v[:, :1]), torch.full_like(k[:, :1], -1e30))
+    if k.shape[1] == 1:
+        faded = mass - decay
+        after = mean.lerp(v, torch.sigmoid(k - faded)), torch.logaddexp(faded, k)
+        return mean.lerp(v, torch.sigmoid(k - mass + bonus)), after
+    y, mean, mass = _WKV.apply(decay, bonus, k, v, mean, mass)
+    return y, (mean, mass)
+
+
+class _WKV(torch.autograd.Function):
+    """Means and masses have time + 1 steps: step t is the state that token t meets."""
+
+    @staticmethod
+    def forward(ctx: Any, decay: Tensor, bonus: Tensor, k: Tensor, v: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        masses = torch.cat([state[1], k], 1)
+        _log_scan(masses, decay)
+        lead = k - masses[:, :-1]
+        written, read = (lead + decay).sigmoid_(), lead.add_(bonus).sigmoid_()  # the token's share of each average
+        means = torch.cat([state[0], written * v], 1)
+        kept = 1 - written
+        _linear_scan(means, kept, False)
+        news = v - means[:, :-1]
+        ctx.save_for_backward(kept, read, news)
+        return torch.addcmul(means[:, :-1], read, news), means[:, -1:].clone(), masses[:, -1:].clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor, d_mean: Tensor, d_mass: Tensor) -> tuple[Tensor, ...]:
+        kept, read, news = ctx.saved_tensors
+        d_v = d_y * read
+        d_past = d_y - d_v
+        d_means = torch.cat([d_past, d_mean], 1)
+        _linear_scan(d_means, kept, True)
+        d_written_v = torch.addcmul(d_means[:, 1:], d_means[:, 1:], kept, value=-1)
+        d_v += d_written_v
+        d_read = d_past.mul_(read).mul_(news)  # with respect to the argument of its sigmoid
+        d_lead = torch.addcmul(d_read, d_written_v.mul_(kept), news)
+        d_drops = torch.cat([d_lead, -d_mass], 1)  # minus the gradient of the masses
+        _linear_scan(d_drops, kept, True)
+        d_decay = (d_drops[:, :-1] - d_read).sum((0, 1))
+        d_k = d_drops[:, :-1] - d_drops[:, 1:]  # raising a mass and its key together raises only the next mass
+        return d_decay, d_read.sum((0, 1)), d_k, d_v, d_means[:, :1], -d_drops[:, :1]
+
+
+# The scans are custom operators so that `torch.compile` calls them, and does not unroll them.
+
+
+@torch.library.custom_op("lm_lightning::wkv4_log_scan", mutates_args=["x"])
+def _log_scan(x: Tensor, decay: Tensor) -> None:
+    """x[t + 1] = logaddexp(x[t] - decay, x[t + 1]) for each t in turn, along axis 1."""
+
+    def solve(x: Tensor, decay: Tensor) -> None:
+        if x.shape[1] > 1:
+            odd, even = x[:, 1::2], x[:, 2::2]
+            torch.logaddexp(x[:, :-1:2] - decay, odd, out=odd)
+            solve(odd, 2 * decay)
+            torch.logaddexp(x[:, 1:-1:2] - decay, even, out=even)
+
+    solve(x, decay)
+
+
+@torch.library.custom_op("lm_lightning::wkv4_linear_scan", mutates_args=["x"])
+def _linear_scan(x: Tensor, links: Tensor, reverse: bool) -> None:
+    """x[t + 1] += links[t] x[t] for each t in turn, along axis 1; in reverse, x[t] += links[t] x[t + 1]."""
+
+    def solve(x: Tensor, links: Tensor) -> None:
+        if x.shape[1] > 1:
+            first = x[:, 1::2], links[:, ::2], x[:, :-1:2]  # target, factor, source
+            last = x[:, 2::2], links[:, 1::2], x[:, 1:-1:2]
+            if reverse:
+                first, last = last[::-1], first[::-1]
+            torch.Tensor.addcmul_(*first)
+            solve(x[:, 1::2], links[:, 1:-1:2] * links[:, 2::2])
+            torch.Tensor.addcmul_(*last)
+
+    solve(x, links)
