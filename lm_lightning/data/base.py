@@ -198,9 +198,7 @@ class Corpus(LightningDataModule):
             collection = order.collection
             if collection.streamed:
                 size = f"streamed at {collection.version[:7]}"
-            elif (
-                total := sum(span.size for *_, part in collection.shuffled((0,)) for span in part.spans)
-            ) > COUNTED_BYTES:
+            elif (total := sum(part.size for part in collection.all_parts())) > COUNTED_BYTES:
                 size = f"{total / 1e6:,.0f} MB"
             else:
                 size = f"{sum(len(run) for _, run, _ in order.shards(Cursor())):,} tokens"
@@ -251,7 +249,7 @@ class Corpus(LightningDataModule):
         if not self.is_finite:
             return None
         pairs = zip(self.orders, self.shares, strict=True)
-        return max(round(order.windows_per_pass() / share) for order, share in pairs)
+        return max(round(order.build() / share) for order, share in pairs)
 
     @cached_property
     def position(self) -> tuple[Position, ...]:

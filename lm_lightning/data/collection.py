@@ -14,6 +14,7 @@ from lm_lightning.data.cache import Cache, digest
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.source import Source
 
+FIXED_SEED = (0,)
 WHOLE_CHARS = 2**22
 """A longer document stays in several passages."""
 
@@ -35,6 +36,10 @@ class Part:
     """What one shard is made from."""
 
     spans: tuple[Span, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
 
     @property
     def key(self) -> str:
@@ -90,6 +95,10 @@ class Collection(ABC):
             order = np.random.default_rng([*seed, number, 2]).permutation(len(parts))
             for index in range(part if number == band else 0, len(parts)):
                 yield number, index, parts[order[index]]
+
+    def all_parts(self) -> Iterator[Part]:
+        """The training parts in an order that no seed changes, and whose start is a fair sample."""
+        return (part for _, _, part in self.shuffled(FIXED_SEED))
 
     def passages(self, span: Span, dropped: Counter[str]) -> Iterator[Passage]:
         """A span's text, in whole documents where they are not too long, and without those that are too short."""

@@ -5,6 +5,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from lm_lightning.data.cache import digest
 from lm_lightning.data.collection import Collection, Part, Span
@@ -14,6 +15,7 @@ from lm_lightning.errors import require
 HELD_OUT = "held out, or a copy of a held-out document"
 DEFAULT_BYTES = 2_000_000
 FEW_FILES = 20
+SAMPLED_PARTS = 64  # so that a filter which keeps nothing is found out without reading a whole stream
 SHARE = 10
 """One part in this many is held out."""
 
@@ -110,7 +112,7 @@ def _documents(collection: Collection, limit: int) -> list[str]:
     """A tenth of a fixed sample, picked by hash. Nothing if there are not two whole documents to choose from."""
     sample: dict[str, str] = {}
     seen = 0
-    spans = (span for _, _, part in collection.shuffled((0,)) for span in part.spans)
+    spans = (span for part in islice(collection.all_parts(), SAMPLED_PARTS) for span in part.spans)
     for passage in (passage for span in spans for passage in collection.passages(span, Counter())):
         if passage.first and passage.last:
             sample[_hash(passage.text)] = passage.text

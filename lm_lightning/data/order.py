@@ -4,7 +4,8 @@ Each pass over a source permutes its shards and cuts them into groups. A group i
 from a random offset, and the windows are permuted. A fixed schedule deals the windows of a run among the sources.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from threading import Event
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_lightning.data.background import map_ahead, start
-from lm_lightning.data.collection import Collection, Part
+from lm_lightning.data.collection import FIXED_SEED, Collection, Part
 from lm_lightning.data.shards import Shard, ShardStore
 from lm_lightning.errors import UserError
 
@@ -88,7 +89,7 @@ class Order:
 
     def parts(self, cursor: Cursor) -> Iterator[tuple[Cursor, Part]]:
         """The rest of a pass. Under a cap all passes and seeds share one order, and so keep the same text."""
-        seed = (0,) if self.capped else (*self.seed, cursor.passes)
+        seed = FIXED_SEED if self.capped else (*self.seed, cursor.passes)
         for band, index, part in self.collection.shuffled(seed, cursor.band, cursor.part):
             yield replace(cursor, band=band, part=index + 1), part
 
@@ -107,15 +108,16 @@ class Order:
             if self.max_tokens:
                 run = run[: self.max_tokens - tokens]
             documents, tokens = documents + len(shard.ends), tokens + len(run)
-            if documents >= (self.max_documents or np.inf) or tokens >= (self.max_tokens or np.inf):
+            if documents >= (self.max_documents or math.inf) or tokens >= (self.max_tokens or math.inf):
                 yield shard, run, Cursor(cursor.passes + 1)
                 return
             yield shard, run, replace(after, documents=documents, tokens=tokens)
 
-    def group(self, cursor: Cursor) -> Group:
+    def group(self, cursor: Cursor, on_shard: Callable[[NDArray], object] = len) -> Group:
         runs, width, following = [], 0, Cursor(cursor.passes + 1)
         for shard, run, after in self.shards(cursor):
             runs.append(run)
+            on_shard(run)
             width += shard.counts.width
             enough = width >= self.shuffle_documents or len(runs) >= MAX_GROUP_SHARDS
             if enough and after.tokens - cursor.tokens > self.seq_len:
@@ -135,12 +137,13 @@ class Order:
                 break
         self._require_window(tokens)
 
-    def windows_per_pass(self) -> int:
-        cursor, windows = Cursor(), 0
-        while cursor.passes == 0:
-            group = self.group(cursor)
-            cursor, windows = group.following, windows + len(group)
-        return windows
+    def build(self, windows: float = math.inf, on_shard: Callable[[NDArray], object] = len) -> int:
+        """Build groups until they hold so many windows or the first pass ends, and say how many they hold."""
+        cursor, built = Cursor(), 0
+        while cursor.passes == 0 and built < windows:
+            group = self.group(cursor, on_shard)
+            cursor, built = group.following, built + len(group)
+        return built
 
     def _require_window(self, tokens: int) -> None:
         if tokens <= self.seq_len:

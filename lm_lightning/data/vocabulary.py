@@ -58,7 +58,7 @@ def _reduced(corpus: "Corpus", base: Tokenizer) -> Tokenizer:
 
 
 def _training_text(corpus: "Corpus", collection: Collection) -> Iterator[Passage]:
-    for *_, part in collection.shuffled((0,)):
+    for part in collection.all_parts():
         yield from corpus.exclusions.training_text(collection, part, Counter())
 
 

@@ -1,0 +1,120 @@
+"""Walks over a corpus ahead of training: to count what it holds, and to fill the cache."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from lm_lightning.data.base import Corpus
+from lm_lightning.data.held_out import HELD_OUT, HeldOut
+from lm_lightning.data.order import Cursor, Order
+from lm_lightning.data.shards import Counts, Shard
+from lm_lightning.errors import require
+
+SAMPLED_SHARDS = 2
+SAMPLES, SAMPLE_TOKENS = 3, 200
+
+
+def describe(corpus: Corpus, budget: int | None) -> list[dict[str, Any]]:
+    """What each source holds: all of a local one, the start of a stream. `budget` is the run's length in tokens."""
+    sources = zip(corpus.source_names, corpus.shares, corpus.orders, corpus.held_out("validation"), strict=True)
+    return [
+        {"name": name, "share": share} | _describe(order, held_out, budget and budget * share)
+        for name, share, order, held_out in sources
+    ]
+
+
+def _describe(order: Order, held_out: HeldOut, budget: float | None) -> dict[str, Any]:
+    collection, tokenizer = order.collection, order.store.tokenizer
+    counts, length, samples = Counts(), 0, []
+    for shard, run, _ in _surveyed(order):
+        counts += _counts(order, shard, run)
+        length += len(run)
+        starts = [start for start in [0, *shard.ends[:SAMPLES].tolist()] if start < len(run)]
+        for start, end in zip(starts[: SAMPLES - len(samples)], [*starts[1:], len(run)], strict=False):
+            samples.append(tokenizer.decode(run[start : min(end, start + SAMPLE_TOKENS)]))
+    validation = Counts(
+        documents=len(held_out.texts),
+        bytes=sum(len(text.encode()) for text in held_out.texts),
+        tokens=sum(map(len, tokenizer.encode_batch(held_out.texts))),
+        dropped=Counter(held_out.dropped),
+    )
+    if not collection.streamed:
+        counts += replace(validation, documents=0) if held_out.cuts else validation
+        if not held_out.cuts and not collection.files["validation"]:
+            counts.dropped -= Counter({HELD_OUT: validation.documents})  # leaves only the copies
+    return {
+        "path": collection.where,
+        "revision": collection.version,
+        "sampled": collection.streamed,
+        "files": {split: len(files) for split, files in collection.files.items()},
+        "column": collection.columns(),
+        "documents": counts.documents,
+        "bytes": counts.bytes,
+        "tokens": counts.tokens,
+        "validation": {
+            "text": held_out.how,
+            "documents": validation.documents,
+            "bytes": validation.bytes,
+            "tokens": validation.tokens,
+        },
+        "dropped": dict(counts.dropped),
+        "passed_over": [{"path": path, "reason": reason} for path, reason in collection.passed_over],
+        "passes": budget / length if budget and not collection.streamed else None,
+        "samples": samples,
+    }
+
+
+def _surveyed(order: Order) -> Iterable[tuple[Shard, NDArray, Cursor]]:
+    if order.collection.streamed:
+        return islice(replace(order, threads=1).shards(Cursor()), SAMPLED_SHARDS)
+    total = None if order.capped else len(list(order.collection.all_parts()))
+    return tqdm(_on_all_cores(order).shards(Cursor()), "Counting", total, leave=False, unit="shard", delay=1)
+
+
+def _counts(order: Order, shard: Shard, run: NDArray) -> Counts:
+    if len(run) == len(shard.tokens):
+        return shard.counts
+    text = run[~np.isin(run, [*order.store.before, *order.store.after])]  # a cap has cut the shard short
+    documents = int(np.searchsorted(shard.ends, len(run))) + 1
+    size = int(order.store.tokenizer.byte_lengths[text].sum())
+    return replace(shard.counts, documents=documents, bytes=size, tokens=len(text))
+
+
+def prepare(corpus: Corpus, tokens: int | None) -> dict[str, int]:
+    """Build the shards for a run's first `tokens`, or for a whole pass. Gives the tokens ready in each source."""
+    require(tokens or corpus.is_finite, f"{corpus.name} is a stream: say how much to prepare, with --tokens")
+    pairs = list(zip(corpus.orders, corpus.shares, strict=True))
+    streamed = sum(
+        (tokens or 0) * share * each.store.dtype.itemsize for each, share in pairs if each.collection.streamed
+    )
+    require(
+        streamed <= corpus.cache.limit_bytes,
+        f"{tokens or 0:,} tokens take {streamed / 1e9:.3g} GB, more than the cache keeps: raise --data.cache_gb",
+    )
+    return {
+        name: _build(_on_all_cores(order), name, tokens and tokens * share)
+        for name, (order, share) in zip(corpus.source_names, pairs, strict=True)
+    }
+
+
+def _build(order: Order, name: str, tokens: float | None) -> int:
+    if tokens or order.collection.streamed:
+        bar = tqdm(desc=name, total=tokens, unit="token", unit_scale=True)
+    else:
+        bar = tqdm(desc=name, total=len(list(order.collection.all_parts())), unit="shard")
+    windows = tokens / order.seq_len + 1 if tokens else math.inf
+    with bar:
+        return order.seq_len * order.build(windows, lambda run: bar.update(len(run) if bar.unit == "token" else 1))
+
+
+def _on_all_cores(order: Order) -> Order:
+    """The tokenizer spreads one shard over the cores. Several at once keep it fed while text is read or fetched."""
+    return replace(order, threads=max(order.threads, min(os.cpu_count() or 1, 16)))
