@@ -157,6 +157,7 @@ def test_a_folder_loads_quietly_and_its_checkpoint_needs_nothing_else(folder, ca
     assert loaded.head.weight is loaded.network.get_input_embeddings().weight
     assert loaded.settings() == model.settings() | {"config": loaded.settings()["config"]}
     assert_close(loaded(IDS), model(IDS))
+    assert Pretrained.from_settings(model.settings() | {"vocab_size": tokenizer.vocab_size}).vocab_size == 264
     assert list(generate(loaded, "a", max_new_tokens=20, seed=0)) == list(
         generate(model, "a", max_new_tokens=20, seed=0)
     )

@@ -17,7 +17,11 @@ LLAMA = {
 # Class name: constructor arguments other than vocab_size and seq_len.
 TINY = {
     "GCLM": {"width": 32, "layers": 2, "global_kernel": 12},
+    "GPT": {"width": 32, "layers": 2, "heads": 4, "kv_heads": 2, "bigram_rows": 64},
     "Pretrained": {"name": None, "config": LLAMA},
+    "RWKV": {"width": 32, "layers": 2},
+    "RWKV7": {"width": 32, "layers": 2, "head_dim": 16},
+    "SpikeWhale": {"width": 32, "layers": 2, "heads": 2, "head_dim": 16, "engram_rows": 64, "mtp_heads": 1},
 }
 
 

@@ -36,6 +36,8 @@ class Pretrained(LanguageModel):
         trust_remote_code: Run the Python files that come with `name`.
     """
 
+    has_weights = True  # unless they are fresh
+
     def __init__(
         self,
         vocab_size: int | None = None,
@@ -184,7 +186,7 @@ class Pretrained(LanguageModel):
             "pass --model lm_lightning.models.pretrained.RemoteCode (model= in Python)",
         )
         attention = settings.get("attn_implementation")  # any other may be a kernel on the Hub
-        safe = {"name": None, "config": loading.inert(settings["config"]), "init_from": None}
+        safe = {"vocab_size": None, "name": None, "config": loading.inert(settings["config"]), "init_from": None}
         safe["attn_implementation"] = attention if attention in ("eager", "sdpa") else None
         with loading.offline():
             return cls(**settings | safe)._as_stored(settings)

@@ -1,0 +1,16 @@
+"""`check`: a table of the properties that the model of a config must have."""
+
+from lm_lightning.checks import run_checks
+from lm_lightning.errors import require
+from lm_lightning.options import build_corpus, build_model, parse, run_parser
+
+
+def main(argv: list[str]) -> None:
+    config = parse(run_parser("check", "Test a config's model for leaks, dead parameters and other faults."), argv)
+    model = build_model(config, build_corpus(config))
+    print(f"{type(model).__name__}, {model.parameter_counts()['total']:,} parameters")
+    failed = []
+    for name, status, detail in run_checks(model):
+        print(f"{status}  {name:<31} {detail}", flush=True)
+        failed += [name] * (status == "FAIL")
+    require(not failed, f"the model failed: {'; '.join(failed)}")

@@ -1,0 +1,91 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lm_lightning import models
+from lm_lightning.checks import run_checks
+from lm_lightning.checks.suite import randomised
+from lm_lightning.models.acceleration import missing_compiler
+from tests.models.tiny import LLAMA, TINY, tiny
+
+CPU = torch.device("cpu")
+IDS = torch.randint(257, (4, 33), generator=torch.Generator().manual_seed(0))
+every_architecture = pytest.mark.parametrize("name", TINY)
+
+
+def ready(name, device=CPU, **settings):
+    model = randomised(tiny(name, **settings)).to(device).train()
+    model.accelerate(device)
+    return model
+
+
+def loss_and_gradients(model):
+    torch.manual_seed(1)
+    ids = IDS.to(model.device)
+    loss = model.objective(ids[:, :-1], ids[:, 1:])[0] / ids[:, 1:].numel()
+    return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+
+def bytes_kept_for_backward(model):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        features = model.features(IDS[:, :-1])
+    assert features.hidden.requires_grad
+    return sum(event.self_cpu_memory_usage for event in profile.events())
+
+
+def test_every_architecture_has_a_tiny_version():
+    classes = [getattr(models, name) for name in models.__all__]
+    assert set(TINY) == {cls.__name__ for cls in classes if models.LanguageModel in cls.__mro__[1:]}
+
+
+@every_architecture
+def test_it_passes_every_check(name):
+    assert [result for result in run_checks(tiny(name, seq_len=128)) if result.status != "pass"] == []
+
+
+@every_architecture
+def test_it_trains_with_bfloat16_weights(name):
+    (loss, grads), (exact, _) = loss_and_gradients(ready(name).bfloat16()), loss_and_gradients(ready(name))
+    assert_close(loss, exact, rtol=0.02, atol=0)
+    assert all(grad.isfinite().all() for grad in grads)
+
+
+@every_architecture
+def test_activation_checkpointing_changes_nothing_but_the_memory(name):
+    dropout = {"config": LLAMA | {"attention_dropout": 0.2}} if name == "Pretrained" else {"dropout": 0.2}
+    plain, lean = ready(name, **dropout), ready(name, activation_checkpointing=True, **dropout)
+    assert_close(loss_and_gradients(lean), loss_and_gradients(plain))
+    assert bytes_kept_for_backward(lean) < 0.5 * bytes_kept_for_backward(plain)
+    assert not torch.equal(plain(IDS[:, 1:]), plain(IDS[:, 1:])), "dropout was on"
+
+
+@every_architecture
+def test_it_compiles_with_no_graph_break_and_the_same_gradients(name, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    monkeypatch.setenv("CXX", "sh")  # this backend needs no compiler
+    assert_close(loss_and_gradients(ready(name, compile=True)), loss_and_gradients(ready(name)), rtol=1e-4, atol=1e-5)
+    assert graphs
+
+
+@pytest.mark.skipif(missing_compiler(CPU) is not None, reason="no C++ compiler")
+def test_inductor_with_activation_checkpointing_gives_the_same_gradients(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # trying each vector extension takes a minute
+    fast = ready("GPT", compile=True, activation_checkpointing=True)
+    assert_close(loss_and_gradients(fast), loss_and_gradients(ready("GPT")), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@every_architecture
+def test_a_gpu_gives_the_same_gradients(name):
+    on_gpu, on_cpu = loss_and_gradients(ready(name, torch.device("cuda"))), loss_and_gradients(ready(name))
+    assert_close(on_gpu, on_cpu, rtol=1e-2, atol=1e-3, check_device=False)
