@@ -36,7 +36,7 @@ def convert(model_pt: str | Path, vocab_map_pt: str | Path) -> GCLM:
     require("used_tokens" not in script, f"{model_pt} is a vocabulary map: give model.pt first, then vocab_map.pt")
     weights = our_weights({name: value for name, value in script.items() if isinstance(value, Tensor)})
     try:
-        model = GCLM(**sizes(weights))
+        model = GCLM(**_sizes(weights))
     except (KeyError, ValueError) as error:
         raise UserError(f"{model_pt} is not the state dict that the GCLM script saves as model.pt") from error
     model.load_weights(weights, model_pt)
@@ -64,7 +64,7 @@ def our_weights(script: dict[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def sizes(weights: dict[str, Tensor]) -> dict[str, Any]:
+def _sizes(weights: dict[str, Tensor]) -> dict[str, Any]:
     """The arguments of the GCLM that has these weights."""
     vocab_size, width = weights["embedding.weight"].shape
     positions, _ = weights["position.weight"].shape

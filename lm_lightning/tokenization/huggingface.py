@@ -92,7 +92,7 @@ class HuggingFaceTokenizer(SubwordTokenizer):
             before, after = (data[max(at - 10, 0) : at + 10].decode(errors="ignore") for data in (original, spelled))
             log.warning(
                 f"The tokenizer {self.name} changes some text ({before!a} becomes {after!a}). "
-                "Bytes and BPB are those of the changed text, and are not quite comparable with another tokenizer's."
+                "The model is scored on the changed text, so its BPB is not quite comparable with another tokenizer's."
             )
 
     @cached_property
