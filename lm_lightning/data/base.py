@@ -283,23 +283,25 @@ class Corpus(LightningDataModule):
             "sources": [source | place for source, place in zip(sources, places, strict=True)],
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a position, at the revisions that it was reached on. Refuses other text or settings."""
-        if self.trainer and self.trainer.state.fn in ("validate", "test"):
-            return  # Lightning offers the training position here too, and any text may be scored
-        version, saved = state_dict.get("version"), state_dict.get("sources", [])
+    def pin(self, state_dict: dict[str, Any]) -> None:
+        """Read Hub sources at the commits that a position was reached on. Reads nothing itself."""
+        version = state_dict.get("version")
         require(version == STATE_VERSION, f"The checkpoint's data position has version {version}: upgrade lm_lightning")
-        advice = "restore it to go on, or start a new run with another --run_dir"
-        names = [source["name"] for source in saved]
-        require(
-            len(names) == len(self.source_names), f"The run was started on the sources {', '.join(names)}: {advice}"
-        )
-        commits = {n: s["revision"] for n, s in zip(self.source_names, saved, strict=True) if s["streamed"]}
+        commits = {source["name"]: source["revision"] for source in state_dict["sources"] if source["streamed"]}
         opened = zip(self.source_names, vars(self).get("collections", []), strict=False)
         if any(collection.version != commits.get(name, collection.version) for name, collection in opened):
             self._held_out, self._scored = {}, {}
             self._forget("collections", "exclusions", "tokenizer", "orders", "train_windows", "_identity")
         self._commits = commits
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a position, at the revisions that it was reached on. Refuses other text or settings."""
+        if self.trainer and self.trainer.state.fn in ("validate", "test"):
+            return  # Lightning offers the training position here too, and any text may be scored
+        self.pin(state_dict)
+        saved, advice = state_dict["sources"], "restore it to go on, or start a new run with another --run_dir"
+        names = ", ".join(source["name"] for source in saved)
+        require(len(saved) == len(self.source_names), f"The run was started on the sources {names}: {advice}")
         for source, collection in zip(saved, self.collections, strict=True):
             same = source["revision"] == collection.version
             require(same, f"The text of {collection.where} is not what the run was started on: {advice}")

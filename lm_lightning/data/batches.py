@@ -70,17 +70,16 @@ class TrainLoader:
         while True:
             sources = schedule(weights, [reader.position.windows for reader in readers], size * self.rank.count)
             before, mine, after = sources[:first], sources[first : first + size], sources[first + size :]
-            windows = np.empty((size, corpus.seq_len + 1), np.int64)
+            windows = np.empty((size, corpus.seq_len + 1), readers[0].order.store.dtype)
             for source, reader in enumerate(readers):
                 reader.advance(int(np.count_nonzero(before == source)), read=False)
                 rows = np.flatnonzero(mine == source).tolist()
                 for row, window in zip(rows, reader.advance(len(rows), read=True), strict=True):
                     windows[row] = window
                 reader.advance(int(np.count_nonzero(after == source)), read=False)
-            inputs, targets = windows[:, :-1].copy(), windows[:, 1:].copy()
-            batch = self.rank.batch(
-                inputs=inputs, targets=targets, bytes=byte_lengths[targets], is_text=targets != separator, source=mine
-            )
+            inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
+            sizes, is_text = byte_lengths.take(targets, mode="clip"), targets != separator  # unchecked is faster
+            batch = self.rank.batch(inputs=inputs, targets=targets, bytes=sizes, is_text=is_text, source=mine)
             yield batch, tuple(reader.position for reader in readers)
 
 

@@ -1,7 +1,7 @@
 """Several sources, mixed by shares of tokens."""
 
-from dataclasses import fields
-from typing import Any, Literal
+from os import PathLike
+from typing import Any, Literal, get_type_hints
 
 from lm_lightning.data.base import Corpus
 from lm_lightning.data.source import Source
@@ -23,7 +23,8 @@ class MixedStream(Corpus):
 
     def __init__(
         self,
-        sources: list[Source] | None = None,
+        # Dicts come first: jsonargparse would fill a Source's gaps from the entry that an earlier config had there.
+        sources: list[dict[str, Any] | Source] | None = None,
         insert_separator: Literal["before", "after", "none"] = "before",
         min_chars: int = 50,
         val_bytes: int | None = 1_000_000,
@@ -42,7 +43,15 @@ class MixedStream(Corpus):
 def _as_source(entry: Source | dict[str, Any]) -> Source:
     if isinstance(entry, Source):
         return entry
-    known = [field.name for field in fields(Source)]
-    valid = isinstance(entry, dict) and "path" in entry and entry.keys() <= set(known)
-    require(valid, f"{entry} is not a source: give a path, and any of {', '.join(known[1:])}")
+    types = get_type_hints(Source)
+    require(
+        isinstance(entry, dict) and "path" in entry and entry.keys() <= types.keys(),
+        f"{entry} in --data.sources is not a source: give a path, and any of {', '.join(list(types)[1:])}",
+    )
+    for name, value in entry.items():
+        is_number = isinstance(0.0, types[name])
+        require(
+            isinstance(value, types[name] | (int if is_number else PathLike)),
+            f"{name} in --data.sources must be {'a number' if is_number else 'text, in quotes'}, not {value!r}",
+        )
     return Source(**entry)

@@ -88,7 +88,7 @@ def _counts(order: Order, shard: Shard, run: NDArray) -> Counts:
     return replace(shard.counts, documents=documents, bytes=size, tokens=len(text))
 
 
-def prepare(corpus: Corpus, tokens: int | None) -> dict[str, int]:
+def prepare(corpus: Corpus, tokens: float | None) -> dict[str, int]:
     """Build the shards for a run's first `tokens`, or for a whole pass. Gives the tokens ready in each source."""
     require(tokens or corpus.is_finite, f"{corpus.name} is a stream: say how much to prepare, with --tokens")
     pairs = list(zip(corpus.orders, corpus.shares, strict=True))
@@ -97,7 +97,7 @@ def prepare(corpus: Corpus, tokens: int | None) -> dict[str, int]:
     )
     require(
         streamed <= corpus.cache.limit_bytes,
-        f"{tokens or 0:,} tokens take {streamed / 1e9:.3g} GB, more than the cache keeps: raise --data.cache_gb",
+        f"{tokens or 0:,.0f} tokens take {streamed / 1e9:.3g} GB, more than the cache keeps: raise --data.cache_gb",
     )
     return {
         name: _build(_on_all_cores(order), name, tokens and tokens * share)

@@ -206,3 +206,20 @@ def test_a_position_holds_for_a_copy_of_the_text_elsewhere(tmp_path):
     windows(corpus, 2)
     moved.load_state_dict(corpus.state_dict())
     assert windows(moved, 2) == windows(corpus, 2)
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [
+        ([], "is empty"),
+        ([{"weight": 1}], "give a path"),
+        ([{"path": "a", "wieght": 1}], "any of weight, config"),
+        ([{"path": "a", "weight": "half"}], "must be a number"),
+        ([{"path": "a", "weight": 0}], "above 0"),
+        ([{"path": "a", "config": 2024}], "in quotes"),
+        ([{"path": "a", "min_score": 3}], "score_column"),
+    ],
+)
+def test_a_faulty_entry_of_a_mixture_is_named(sources, message):
+    with pytest.raises(UserError, match=message):
+        MixedStream(sources)

@@ -1,0 +1,88 @@
+"""`inspect`: show what a config will train on."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+
+from lm_lightning import options, storage
+from lm_lightning.checkpoint import import_class
+from lm_lightning.data import Corpus, survey
+from lm_lightning.errors import require
+from lm_lightning.generation import printable
+from lm_lightning.training.plan import make_plan
+from lm_lightning.training.settings import RunSettings
+
+NAMED_FILES = 5
+SAMPLE_CHARS = 300
+
+
+def main(argv: list[str]) -> None:
+    parser = options.run_parser("inspect", "Show what a config will train on, before any compute is spent.")
+    parser.add_argument("--output", type=str | None, help="A JSON file for the whole report.")
+    config = options.parse(parser, argv)
+    require(not (config.output and Path(config.output).is_dir()), f"--output {config.output} is a folder: name a file")
+    corpus = training_corpus(config)
+    budget, tokenizer = budget_tokens(config, corpus), corpus.tokenizer
+    sources = survey.describe(corpus, budget)
+    print(f"{tokenizer.name}, {tokenizer.vocab_size:,} ids; windows of {corpus.seq_len:,}", end="")
+    print(f"; a budget of {budget:,} tokens" if budget else "")
+    for source in sources:
+        print(printable("\n" + "\n  ".join(_lines(source))))
+    if config.output:
+        facts = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size, "budget_tokens": budget}
+        storage.write_text(config.output, json.dumps(facts | {"sources": sources}, indent=2) + "\n")
+
+
+def training_corpus(config: Namespace) -> Corpus:
+    """The corpus as `fit` would read it. The model is built only if the tokenizer comes with its weights."""
+    corpus = options.build_corpus(config)
+    model = config.get("model")
+    if model and (model.get("init_args.init_from") or import_class(model.class_path).has_weights):
+        options.build_model(config, corpus)
+    corpus.check("fit")
+    return corpus
+
+
+def budget_tokens(config: Namespace, corpus: Corpus) -> int | None:
+    """The tokens that `fit` would train on here, or None if the config does not fix them."""
+    if all(config[name] == unset for name, unset in options.BUDGETS.items() if name != "max_seconds"):
+        return None
+    trainer = config.trainer.as_dict()
+    devices = trainer["devices"]
+    if isinstance(devices, list):
+        devices = len(devices)
+    elif not str(devices).isdecimal():
+        devices = 1 if trainer["accelerator"] == "cpu" else max(1, torch.cuda.device_count())
+    settings = RunSettings(**{field.name: config[field.name] for field in fields(RunSettings)})
+    plan = make_plan(settings, trainer, corpus, int(devices) * trainer["num_nodes"], step=0, tokens=0)
+    return plan.steps * plan.step_tokens
+
+
+def _lines(source: dict[str, Any]) -> Iterator[str]:
+    def size(counts: dict[str, Any]) -> str:
+        return "{documents:,} documents, {bytes:,} bytes, {tokens:,} tokens".format(**counts)
+
+    yield f"{source['name']}: {source['share']:.0%} of the tokens, from {source['path']}"
+    yield "files       " + ", ".join(f"{count:,} {split}" for split, count in source["files"].items() if count)
+    if source["column"]:
+        yield f"column      {source['column']}"
+    yield f"{'sampled' if source['sampled'] else 'in all':<12}{size(source)}"
+    yield f"validation  {size(source['validation'])} ({source['validation']['text']})"
+    if source["passes"]:
+        yield f"passes      {source['passes']:,.3g} for the budget"
+    for reason, count in source["dropped"].items():
+        yield f"dropped     {count:,}: {reason}"
+    passed_over = defaultdict(list)
+    for entry in source["passed_over"]:
+        passed_over[entry["reason"]].append(entry["path"])
+    for reason, paths in passed_over.items():
+        more = ", ... (--output names them all)" if len(paths) > NAMED_FILES else ""
+        yield f"passed over {len(paths):,}, {reason}: {', '.join(paths[:NAMED_FILES])}{more}"
+    for sample in source["samples"]:
+        yield f"sample      {sample[:SAMPLE_CHARS]!r}"
