@@ -69,6 +69,7 @@ def _show_notices() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.WARNING if follower else logging.INFO)
     logger.propagate = False
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
     for message in (".*does not have many workers", ".*`IterableDataset` has `__len__`", ".*LeafSpec", ".*eval mode"):
         warnings.filterwarnings("ignore", message)
 

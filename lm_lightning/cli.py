@@ -63,7 +63,7 @@ class CLI(LightningCLI):
     def trainer_options(self) -> dict[str, Any]:
         config = self.config.clone()
         config.model = config.data = None
-        return dict(vars(self.parser.instantiate_classes(config).trainer))
+        return dict(vars(self.parser.instantiate(config).trainer))
 
     def fit(self) -> None:
         config = self.config
@@ -98,7 +98,7 @@ class CLI(LightningCLI):
         if init_from := config.get("model.init_args.init_from"):
             origin = origin or storage.read_checkpoint(init_from)[storage.KEY]
             options.inherit_architecture(config, origin, self.typed)
-        plain = yaml.safe_load(self.parser.dump(config, skip_none=False, skip_validation=True))
+        plain = yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))
         del plain["ckpt_path"]  # in config.yaml, it would undo a --ckpt_path given before that file
         if start:
             resume.require_same_run(start, plain, corpus.FREE_ON_RESUME)

@@ -181,6 +181,7 @@ def build_model(
         model = cls(**arguments)
     model.tokenizer = corpus.tokenizer
     model.check_window(corpus.seq_len)
+    model.optim.check_groups(model.parameter_groups())
     return model
 
 

@@ -24,3 +24,11 @@ def shared():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LM_LIGHTNING_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def story(tmp_path_factory):
+    """A small text file to train on."""
+    from tests.runs import write_corpus
+
+    return write_corpus(tmp_path_factory.mktemp("story"))

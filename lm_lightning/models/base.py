@@ -261,7 +261,8 @@ class LanguageModel(L.LightningModule):
             )
 
     def configure_model(self) -> None:
-        self.accelerate(self.trainer.strategy.root_device)
+        if self._trainer:  # `load_from_checkpoint` calls this too
+            self.accelerate(self.trainer.strategy.root_device)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = {name: [p for p in group if p.requires_grad] for name, group in self.parameter_groups().items()}

@@ -3,21 +3,16 @@
 import torch
 from torch import nn
 
-from lm_lightning.errors import import_extra, require
+from lm_lightning.errors import import_extra
 from lm_lightning.optim.muon import Muon
 from lm_lightning.optim.settings import OptimSettings
-
-COMMON_GROUPS = ("embedding", "head", "matrix", "vector")
 
 
 def build_optimizer(
     groups: dict[str, list[nn.Parameter]], settings: OptimSettings, *, fused: bool = True
 ) -> torch.optim.Optimizer:
     """Each group carries its `name` and its `peak_lr`, which the schedule scales."""
-    known = sorted({*COMMON_GROUPS, *groups})
-    for name in (*settings.lr_multipliers, *(set(settings.decay_groups) - {"all"})):
-        require(name in known, f"this model has no parameter group {name!r}; it has {', '.join(known)}")
-
+    settings.check_groups(groups)
     param_groups = []
     for name, parameters in groups.items():
         muon = settings.name == "muon" and name == "matrix"

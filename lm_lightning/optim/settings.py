@@ -1,5 +1,6 @@
 """The options under `--model.optim`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -54,3 +55,9 @@ class OptimSettings:
         require(all(0 <= beta < 1 for beta in self.betas), f"optim.betas must be from 0 to below 1, not {self.betas}")
         require(self.name in ("adamw", "adamw8bit", "muon"), f"optim.name {self.name!r} is not an optimiser")
         require(self.schedule in ("cosine", "linear", "constant", "wsd"), f"no optim.schedule is {self.schedule!r}")
+
+    def check_groups(self, groups: Iterable[str]) -> None:
+        """Refuse the name of a parameter group that a model with these groups does not have."""
+        known = sorted({"embedding", "head", "matrix", "vector", *groups})
+        for name in (*self.lr_multipliers, *(set(self.decay_groups) - {"all"})):
+            require(name in known, f"this model has no parameter group {name!r}; it has {', '.join(known)}")

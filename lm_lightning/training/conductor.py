@@ -205,19 +205,22 @@ class Conductor(L.Callback):
         step = self.trainer.global_step
         if step == self.saved_step and not again:
             return
-        if self.model.totals.skipped_in_a_row > 0 and not (best or self._over()):
-            return  # these weights may be the cause, so the checkpoint before them stays
+        # While steps are being skipped, these weights may be the cause, so the checkpoint before them stays.
+        last = self._over() or not self.model.totals.skipped_in_a_row
+        if not (last or best):
+            return
         checkpoint = internals.dump_checkpoint(self.trainer)
 
         def write() -> None:
             for logger in run_loggers(self.trainer):  # so that no row up to this step can be lost
                 logger.save()
-            self.folder.save(checkpoint, best=best, keep=self.settings.keep_checkpoints)
+            self.folder.save(checkpoint, best=best, last=last, keep=self.settings.keep_checkpoints)
             for logger in run_loggers(self.trainer):
-                logger.log_checkpoint(self.folder.last, step, best=best)
+                logger.log_checkpoint(self.folder.last if last else self.folder.best, step, best=best)
 
         self.ranks.on_first(write)
-        self.saved_step, self._saved_at = step, time.monotonic()
+        if last:
+            self.saved_step, self._saved_at = step, time.monotonic()
 
     def results(self) -> dict[str, Any]:
         """For result.json."""

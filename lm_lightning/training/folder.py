@@ -78,13 +78,13 @@ class RunFolder:
         found = {path.stem.removeprefix("step-"): path for path in self.checkpoints.glob("step-*.ckpt")}
         return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
 
-    def save(self, checkpoint: dict[str, Any], *, best: bool, keep: int) -> None:
+    def save(self, checkpoint: dict[str, Any], *, best: bool, last: bool, keep: int) -> None:
         """last.ckpt comes last: a kill before it replays the same steps, and writes the others again.
 
         They are copies and not links, so that damage to one spares the rest.
         """
         numbered = self.checkpoints / f"step-{checkpoint['global_step']:07d}.ckpt"
-        first, *others = [self.best] * best + [numbered] * (keep > 0) + [self.last]
+        first, *others = [self.best] * best + [numbered] * (last and keep > 0) + [self.last] * last
         storage.write_checkpoint(checkpoint, first)
         for path in others:
             copy(first, path)

@@ -1,0 +1,4 @@
+# The CPU, even where there is a GPU.
+trainer:
+  accelerator: cpu
+  devices: 1

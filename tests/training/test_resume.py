@@ -1,0 +1,182 @@
+import json
+import math
+import shutil
+
+import pytest
+import torch
+
+from lm_lightning import UserError
+from tests.runs import assert_same_run, column, result, rows, run, saved, tiny, write_corpus
+from tests.training.faults import plant
+
+STEADY = ["--model.optim.schedule", "constant", "--model.dropout", "0.1", "--save_every", "3"]
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory, story):
+    run_dir = tmp_path_factory.mktemp("reference") / "run"
+    run(*tiny(run_dir, story, *STEADY))
+    return run_dir
+
+
+@pytest.fixture
+def finished(tmp_path, reference):
+    return shutil.copytree(reference, tmp_path / "run")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_longer_budget_goes_on_from_the_end(tmp_path, story, reference):
+    run(*tiny(tmp_path, story, *STEADY, steps=6))
+    run(*tiny(tmp_path, story, *STEADY, "--max_tokens", 12 * 4 * 32, steps=None))
+    assert_same_run(tmp_path, reference)
+
+
+def test_a_finished_run_is_left_as_it_is(finished, story, reference, capsys):
+    before = contents(finished / "checkpoints")
+    run("fit", "--config", finished / "config.yaml", "--run_dir", finished)
+    assert "the whole budget" in capsys.readouterr().out
+    assert contents(finished / "checkpoints") == before
+    assert_same_run(finished, reference)
+
+
+def test_the_newest_numbered_checkpoints_are_kept(reference):
+    names = sorted(path.stem for path in (reference / "checkpoints").iterdir())
+    assert names == ["best", "last", "step-0000009", "step-0000012"]
+
+
+def test_best_stays_when_later_scores_are_worse(tmp_path, story):
+    (tmp_path / "other.txt").write_text("QXZ#" * 50)  # training makes these bytes ever less likely
+    extra = ["--data.validation_path", tmp_path / "other.txt", "--data.reduce_vocab", "false", *STEADY]
+    for steps in (6, 12):
+        run(*tiny(tmp_path / "run", story, *extra, steps=steps))
+    first, second = column(tmp_path / "run", "val/bpb")
+    assert first < second and result(tmp_path / "run")["best/val/bpb"] == first
+    assert saved(tmp_path / "run", "best")["global_step"] == 6
+
+
+def test_a_named_checkpoint_branches_into_another_folder(tmp_path, story, reference):
+    run(*tiny(tmp_path, story, *STEADY, "--ckpt_path", reference / "checkpoints/step-0000009.ckpt"))
+    torch.testing.assert_close(saved(tmp_path)["state_dict"], saved(reference)["state_dict"], rtol=0, atol=0)
+    assert rows(tmp_path) == rows(reference)[9:]
+
+
+def test_a_damaged_last_checkpoint_is_named_with_the_way_back(finished, story, reference):
+    for name in ("last", "best", "step-0000012"):
+        path = finished / f"checkpoints/{name}.ckpt"
+        path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(UserError, match=r"last.ckpt is truncated.*\n.*step 9: add --ckpt_path .*step-0000009.ckpt"):
+        run(*tiny(finished, story, *STEADY))
+    again = tiny(finished, story, *STEADY, "--ckpt_path", finished / "checkpoints/step-0000009.ckpt")
+    run(*again)
+    assert_same_run(finished, reference)
+    assert (finished / "superseded-1/last.ckpt").stat().st_size == 5000
+    run(*again)  # as a scheduler would, which must not go back a second time
+    assert not (finished / "superseded-2").exists()
+
+
+def test_another_runs_checkpoint_cannot_take_over_a_folder(tmp_path, finished, story):
+    run(*tiny(tmp_path / "other", story, *STEADY, steps=1))
+    with pytest.raises(UserError, match="holds another run"):
+        run(*tiny(finished, story, *STEADY, "--ckpt_path", tmp_path / "other/checkpoints/last.ckpt"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "named"),
+    [
+        ("--model.width", 24, "model.width was 16 and is now 24"),
+        ("--model.optim.lr", 0.5, "model.optim.lr"),
+        ("--model.optim.lr_multipliers", '{"head": 2}', "model.optim.lr_multipliers"),
+        ("--model", "GPT", "model.class_path"),
+        ("--data.tokenizer", "gpt2", "data.tokenizer"),
+        ("--data.seq_len", 16, "data.seq_len"),
+        ("--seed_everything", 1, "seed_everything"),
+    ],
+)
+def test_a_changed_setting_is_refused_by_name(finished, story, flag, value, named):
+    before = contents(finished)
+    with pytest.raises(UserError, match=f"{named}.*\n.*--run_dir"):
+        run(*tiny(finished, story, *STEADY, flag, value))
+    assert contents(finished) == before
+
+
+def test_an_edited_corpus_is_refused(tmp_path):
+    run(*tiny(tmp_path / "run", write_corpus(tmp_path), steps=1))
+    with pytest.raises(UserError, match=r"story\.txt is not what the run was started on"):
+        run(*tiny(tmp_path / "run", write_corpus(tmp_path, seed=1)))
+
+
+def test_another_global_batch_is_said(finished, story, caplog):
+    run(*tiny(finished, story, *STEADY, "--data.batch_size", 2, steps=13))
+    assert "The global batch was 4 windows and is now 2" in caplog.text
+    assert result(finished)["train/tokens"] == (12 * 4 + 2) * 32
+
+
+def test_a_strangers_files_are_not_overwritten(tmp_path, story):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UserError, match=r"config\.yaml exists"):
+        run(*tiny(tmp_path, story))
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_a_folder_that_cannot_be_written_is_named(story):
+    with pytest.raises(UserError, match="cannot write in /proc/run"):  # the one place that root cannot write either
+        run(*tiny("/proc/run", story))
+
+
+def test_rows_between_logs_survive_a_stop(tmp_path, story):
+    extra = ["--trainer.log_every_n_steps", 5]
+    run(*tiny(tmp_path / "whole", story, *extra))
+    with pytest.raises(SystemExit):
+        run(*tiny(tmp_path / "run", story, *extra, *plant("Signal", step=2)))
+    run(*tiny(tmp_path / "run", story, *extra))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        ["--trainer.precision", "bf16-mixed"],
+        ["--trainer.plugins", "tests.training.faults.ScaledHalf"],
+        ["--model.optim.name", "adamw8bit", "--model.width", "64"],
+    ],
+    ids=["bf16", "fp16 and its loss scale", "8-bit AdamW"],
+)
+def test_resuming_is_exact_in(tmp_path, story, extra):
+    run(*tiny(tmp_path / "whole", story, *extra, steps=8))
+    with pytest.raises(SystemExit):
+        run(*tiny(tmp_path / "run", story, *extra, *plant("Signal", step=3), steps=8))
+    run(*tiny(tmp_path / "run", story, *extra, steps=8))
+    ours, theirs = saved(tmp_path / "run"), saved(tmp_path / "whole")
+    torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], rtol=0, atol=0)
+    assert ours.get("ScaledHalf") == theirs.get("ScaledHalf") and rows(tmp_path / "run") == rows(tmp_path / "whole")
+    assert column(tmp_path / "run", "train/loss")[-1] < column(tmp_path / "run", "train/loss")[0]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "adamw8bit"])
+def test_a_step_that_is_not_finite_is_skipped_and_counted(tmp_path, story, optimizer):
+    run(*tiny(tmp_path, story, "--model.optim.name", optimizer, *plant("NotFinite", first=2, last=3), steps=5))
+    assert column(tmp_path, "train/skipped_steps") == [0, 1, 2, 2, 2]
+    assert math.isfinite(result(tmp_path)["val/bpb"])
+    json.loads((tmp_path / "result.json").read_text(), parse_constant=pytest.fail)
+
+
+def test_a_long_series_of_them_stops_with_the_last_good_checkpoint(tmp_path, story):
+    with pytest.raises(UserError, match=r"not finite for 5 steps in a row.*is from step 3"):
+        run(*tiny(tmp_path, story, *STEADY, "--max_skipped_steps", 5, *plant("NotFinite", first=5, last=99)))
+    assert saved(tmp_path)["global_step"] == 3
+
+
+@pytest.mark.parametrize("step", [0, 4])
+def test_out_of_memory_halves_the_micro_batch_and_keeps_the_run(tmp_path, story, caplog, step):
+    run(*tiny(tmp_path / "whole", story))
+    run(*tiny(tmp_path / "run", story, *plant("SmallMemory", fits=1, step=step)))
+    assert "micro-batches of 1, 4 to a step" in caplog.text
+    assert column(tmp_path / "run", "train/loss") == pytest.approx(column(tmp_path / "whole", "train/loss"), abs=1e-4)
+
+
+def test_out_of_memory_with_one_window_says_what_else_to_try(tmp_path, story):
+    with pytest.raises(UserError, match="activation_checkpointing"):
+        run(*tiny(tmp_path, story, *plant("SmallMemory", fits=0)))
