@@ -1,0 +1,18 @@
+# A W&B sweep, not a run config:  wandb sweep configs/sweep.yaml,  then the `wandb agent` command that it prints.
+project: lm-lightning
+method: bayes
+metric: {name: val/bpb, goal: minimize}
+run_cap: 20
+parameters: # any flag of `fit`
+  model.optim.muon_lr: {distribution: log_uniform_values, min: 0.005, max: 0.08}
+  model.optim.lr: {distribution: log_uniform_values, min: 0.0005, max: 0.01}
+  model.layers: {values: [2, 4, 6]}
+# A shell names each trial's folder: the agent expands its own macros only once, before any trial has an id.
+command:
+  - sh
+  - -c
+  - >-
+    exec python -m lm_lightning fit --config configs/gclm.yaml --config configs/logger/wandb.yaml
+    --run_dir "runs/sweep-$WANDB_SWEEP_ID/$WANDB_RUN_ID" "$@"
+  - sh
+  - ${args}
