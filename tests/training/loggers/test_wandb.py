@@ -196,7 +196,7 @@ def test_a_value_that_comes_late_for_its_row_is_not_dropped(env, tmp_path):
 
 @pytest.mark.parametrize(("run_id", "steps"), [("0123456789ab", [8]), ("another", [7, 8])])
 def test_a_marker_of_format_1_holds_back_only_its_own_runs_steps(env, tmp_path, run_id, steps):
-    shutil.copy(ROOT / "tests/formats/wandb-marker-1.json", tmp_path / "wandb.json")
+    shutil.copy(ROOT / "tests/formats/wandb_marker_v1.json", tmp_path / "wandb.json")
     (tmp_path / "run.json").write_text(json.dumps({"format": 1, "id": run_id}))
     log_steps(opened(tmp_path), 7, 8)
     assert [row["step"] for row in OfflineRun(tmp_path).rows] == steps
