@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lm_lightning.errors import require
 
-_LEFT_OUT = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__", "pydoc_data"}
+_LEFT_OUT = {"test", "tests", "idle_test", "encodings", "pydoc_data"}  # `encodings` is generated tables
 _SECTION = re.compile(r"\n\n+(?=[^\n]+\n[=*-]{4,}\n)")  # a heading is underlined
 
 
@@ -43,6 +43,7 @@ def _manual_sections(library: Path) -> Iterator[str]:
 
 def _docstrings(library: Path) -> Iterator[str]:
     for folder, folders, names in os.walk(library):
+        # A name such as site-packages is not a package's.
         folders[:] = sorted(name for name in folders if name not in _LEFT_OUT and name.isidentifier())
         for name in sorted(names):
             if name.endswith(".py"):

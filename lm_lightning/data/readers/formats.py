@@ -1,5 +1,6 @@
 """What a file's name says about its content."""
 
+import os
 from pathlib import PurePath
 from typing import Literal
 
@@ -27,7 +28,8 @@ RECORDS = ("json", "jsonl", "csv", "tsv", *COLUMNAR)
 
 def stem_and_extension(name: str | PurePath) -> tuple[str, str]:
     """`A/Wiki.Valid.TXT.gz` gives `("wiki.valid", "txt")`."""
-    parts = [part.strip() for part in PurePath(name).name.lower().split(".")]
+    base = os.path.basename(name)  # noqa: PTH119 (far cheaper than building a path, and this runs often for each file)
+    parts = [part.strip() for part in base.lower().split(".")]
     if len(parts) > 1 and parts[-1] in _COMPRESSED:
         parts.pop()
     return (".".join(parts[:-1]), parts[-1]) if len(parts) > 1 else (parts[0], "")

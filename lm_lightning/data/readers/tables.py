@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lm_lightning.data.readers.base import MAX_RECORD, TOO_LONG, BrokenRecord, Record
 from lm_lightning.data.readers.rows import KNOWN_COLUMNS, Numeral, plain
@@ -94,7 +94,7 @@ def _rows(lines: Iterator[str], dialect: _Dialect, done: int = 0) -> Iterator[_R
             yield line
 
     delimiter, quoted, spaced = dialect
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     needed_quotes = False
     try:
         for cells in csv.reader(watched(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True):
@@ -116,8 +116,7 @@ def _rows(lines: Iterator[str], dialect: _Dialect, done: int = 0) -> Iterator[_R
 def _layout(sample: list[str], delimiter: str, known: frozenset[str], complete: bool) -> _Layout:
     dialect = _Dialect(delimiter, quoted=delimiter != "\t" or not _has_bare_quotes("".join(sample), complete))
     rows = _first_rows(sample, dialect)
-    seconds = [row.cells[1] for row in rows[_find_header(rows, known) :] if len(row.cells) > 1]
-    if seconds and all(cell.startswith(" ") for cell in seconds):
+    if rows and _is_spaced("".join(sample[rows[_find_header(rows, known)].line - 1 :]), delimiter):
         dialect = dialect._replace(spaced=True)
         rows = _first_rows(sample, dialect)
     return _Layout(dialect, rows, _find_header(rows, known))
@@ -128,6 +127,12 @@ def _first_rows(sample: list[str], dialect: _Dialect) -> list[_Row]:
     with suppress(BrokenRecord):  # the sample may end inside a cell, and reading proper reports real faults
         rows.extend(islice(_rows(iter(sample), dialect), 200))
     return rows
+
+
+def _is_spaced(table: str, delimiter: str) -> bool:
+    """Whether a space follows the delimiter in the header and before every unquoted cell, and so is not text."""
+    unquoted = '"'.join(table.split('"')[::2])
+    return f"{delimiter} " in table.partition("\n")[0] and not re.search(rf'{re.escape(delimiter)}[^ "\n]', unquoted)
 
 
 def _has_bare_quotes(sample: str, complete: bool) -> bool:
@@ -166,7 +171,7 @@ def _merit(layout: _Layout, known: frozenset[str]) -> tuple[bool, bool, float]:
 
 def _names(header: _Row, rows: list[_Row], known: frozenset[str]) -> list[str]:
     names = [cell.strip().strip('"') or f"column {index + 1}" for index, cell in enumerate(header.cells)]
-    wordy = any(_NUMBER.fullmatch(name) or name[-1] in ".!?" or name.count(" ") > 3 for name in names)
+    wordy = any(_NUMBER.fullmatch(name) or name[-1] in ".!?" or name.count(" ") > 3 or name[60:] for name in names)
     recurs = any(0 < sum(map(str.__eq__, names, row.cells)) < len(names) for row in rows)  # as a label does
     if (wordy or recurs) and not _has_known_name(header, known):
         remedy = "it needs a header above it that calls one column text (if it is the header, set --data.column)"

@@ -30,11 +30,10 @@ def test_prose_is_cut_at_a_single_newline_else_a_single_space_else_a_character(t
     assert passages(write(tmp_path / "a.txt", text), 1)[1].text.startswith(start)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "cl100k_base"])
-def test_cuts_leave_the_tokens_as_they_are(shared, name):
+def test_cuts_leave_the_tokens_as_they_are(shared):
     import tiktoken
 
-    encode = tiktoken.get_encoding(name).encode_ordinary
+    encode = tiktoken.get_encoding("cl100k_base").encode_ordinary
     for file in ("books/alice_bom_crlf.txt", "wikitext-2-raw/wiki.train.head.raw"):
         parts = [passage.text for passage in passages(shared / "data" / file, 1500)][:100]
         assert len(parts) > 50

@@ -39,6 +39,7 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, texts, delimite
         "id,text,kind\n\n" + BODY.replace("\n", "\n\n"),
         "id,text,kind\n" + BODY.replace("3,", "id,text,kind\n3,"),
         'id, text\n1, "Hello, you; there"\n2, 007\n3, NA\n4, question\n',
+        'id, text\n1,"Hello, you; there"\n2, 007\n3, NA\n4, question\n',
         'Survey\nid;review;stars\n1;"Hello, you; there";1,5\n2;007;2,5\n3;NA;NA\n4;question;3,5\n',
         'day,review\n\n2024-01-02,"Hello, you; there"\n\n2024-01-03,007\n\n2024-01-04,NA\n\n2024-01-05,question\n',
         ',review\n0,"Hello, you; there"\n1,007\n2,NA\n3,question',
@@ -47,6 +48,11 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, texts, delimite
 )
 def test_a_table_as_people_save_it_gives_the_same_cells(tmp_path, content):
     assert documents(write(tmp_path / "a. CSV ", content)) == TEXTS
+
+
+def test_leading_spaces_are_text_unless_the_whole_table_has_them(tmp_path):
+    assert documents(write(tmp_path / "a.csv", "id,text\n1, a\n2, b\n")) == [" a", " b"]
+    assert documents(write(tmp_path / "a.csv", "id, text\n1,a\n2, b\n")) == ["a", " b"]
 
 
 def test_a_title_is_counted_and_a_named_column_finds_its_header(tmp_path):
@@ -80,6 +86,7 @@ def test_a_cell_may_be_longer_than_the_sample_and_the_csv_modules_own_limit(tmp_
         ("1,Good film\n2,Bad film\n", "line 1: this row looks like data"),
         ("It was a good film\nIt was not\n", "line 1: this row looks like data"),
         ("ham,hello\nspam,buy\nham,bye\n", "line 1: this row looks like data"),
+        ("語" * 99, "line 1: this row looks like data"),
         ("text,Text\na,b\n", "line 1: 2 columns are called text"),
     ],
 )
