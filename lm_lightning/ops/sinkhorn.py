@@ -21,9 +21,7 @@ class _Sinkhorn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         matrices, iterates = ctx.saved_tensors
-        d_log = upstream * iterates[-1]
-        _undo(d_log, iterates)
-        return d_log / matrices, None, None
+        return _undo(upstream, iterates) / matrices, None, None
 
 
 # The loops are custom operators so that `torch.compile` calls them, and does not unroll them.
@@ -42,8 +40,15 @@ def _(x: Tensor, steps: int, eps: float) -> Tensor:
     return x.new_empty(steps, *x.shape)
 
 
-@torch.library.custom_op("lm_lightning::sinkhorn_undo", mutates_args=["d_log"])
-def _undo(d_log: Tensor, iterates: Tensor) -> None:
-    """Carry a gradient back through the steps. With respect to logarithms, each step is a log-softmax."""
+@torch.library.custom_op("lm_lightning::sinkhorn_undo", mutates_args=())
+def _undo(upstream: Tensor, iterates: Tensor) -> Tensor:
+    """The gradient with respect to the logarithm of the input. In logarithms, each step is a log-softmax."""
+    d_log = iterates[-1] * upstream
     for step, iterate in reversed(list(enumerate(iterates))):
         d_log.addcmul_(iterate, d_log.sum(step % 2, keepdim=True), value=-1)
+    return d_log
+
+
+@_undo.register_fake
+def _(upstream: Tensor, iterates: Tensor) -> Tensor:
+    return iterates[-1] * upstream

@@ -36,13 +36,11 @@ class _WKV(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, decay: Tensor, bonus: Tensor, k: Tensor, v: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        masses = torch.cat([state[1], k], 1)
-        _log_scan(masses, decay)
+        masses = _log_scan(state[1], k, decay)
         lead = k - masses[:, :-1]
         written, read = (lead + decay).sigmoid_(), lead.add_(bonus).sigmoid_()  # the token's share of each average
-        means = torch.cat([state[0], written * v], 1)
         kept = 1 - written
-        _linear_scan(means, kept, False)
+        means = _linear_scan(state[0], written * v, kept, False)
         news = v - means[:, :-1]
         ctx.save_for_backward(kept, read, news)
         return torch.addcmul(means[:, :-1], read, news), means[:, -1:].clone(), masses[:, -1:].clone()
@@ -52,25 +50,24 @@ class _WKV(torch.autograd.Function):
         kept, read, news = ctx.saved_tensors
         d_v = d_y * read
         d_past = d_y - d_v
-        d_means = torch.cat([d_past, d_mean], 1)
-        _linear_scan(d_means, kept, True)
+        d_means = _linear_scan(d_mean, d_past, kept, True)
         d_written_v = torch.addcmul(d_means[:, 1:], d_means[:, 1:], kept, value=-1)
         d_v += d_written_v
         d_read = d_past.mul_(read).mul_(news)  # with respect to the argument of its sigmoid
         d_lead = torch.addcmul(d_read, d_written_v.mul_(kept), news)
-        d_drops = torch.cat([d_lead, -d_mass], 1)  # minus the gradient of the masses
-        _linear_scan(d_drops, kept, True)
+        d_drops = _linear_scan(-d_mass, d_lead, kept, True)  # minus the gradient of the masses
         d_decay = (d_drops[:, :-1] - d_read).sum((0, 1))
         d_k = d_drops[:, :-1] - d_drops[:, 1:]  # raising a mass and its key together raises only the next mass
         return d_decay, d_read.sum((0, 1)), d_k, d_v, d_means[:, :1], -d_drops[:, :1]
 
 
-# The scans are custom operators so that `torch.compile` calls them, and does not unroll them.
+# The scans are custom operators so that `torch.compile` calls them, and does not unroll them. They leave their
+# arguments alone: compiled gradients were wrong when they worked in place on the result of a `cat`.
 
 
-@torch.library.custom_op("lm_lightning::wkv4_log_scan", mutates_args=["x"])
-def _log_scan(x: Tensor, decay: Tensor) -> None:
-    """x[t + 1] = logaddexp(x[t] - decay, x[t + 1]) for each t in turn, along axis 1."""
+@torch.library.custom_op("lm_lightning::wkv4_log_scan", mutates_args=())
+def _log_scan(start: Tensor, terms: Tensor, decay: Tensor) -> Tensor:
+    """x[0] = start and x[t + 1] = logaddexp(x[t] - decay, terms[t]), along axis 1."""
 
     def solve(x: Tensor, decay: Tensor) -> None:
         if x.shape[1] > 1:
@@ -79,12 +76,14 @@ def _log_scan(x: Tensor, decay: Tensor) -> None:
             solve(odd, 2 * decay)
             torch.logaddexp(x[:, 1:-1:2] - decay, even, out=even)
 
+    x = torch.cat([start, terms], 1)
     solve(x, decay)
+    return x
 
 
-@torch.library.custom_op("lm_lightning::wkv4_linear_scan", mutates_args=["x"])
-def _linear_scan(x: Tensor, links: Tensor, reverse: bool) -> None:
-    """x[t + 1] += links[t] x[t] for each t in turn, along axis 1; in reverse, x[t] += links[t] x[t + 1]."""
+@torch.library.custom_op("lm_lightning::wkv4_linear_scan", mutates_args=())
+def _linear_scan(start: Tensor, terms: Tensor, links: Tensor, reverse: bool) -> Tensor:
+    """x[0] = start and x[t + 1] = links[t] x[t] + terms[t], along axis 1; or the same from the other end."""
 
     def solve(x: Tensor, links: Tensor) -> None:
         if x.shape[1] > 1:
@@ -96,4 +95,12 @@ def _linear_scan(x: Tensor, links: Tensor, reverse: bool) -> None:
             solve(x[:, 1::2], links[:, 1:-1:2] * links[:, 2::2])
             torch.Tensor.addcmul_(*last)
 
+    x = torch.cat([terms, start] if reverse else [start, terms], 1)
     solve(x, links)
+    return x
+
+
+@_log_scan.register_fake
+@_linear_scan.register_fake
+def _(start: Tensor, terms: Tensor, *_: Any) -> Tensor:
+    return torch.cat([start, terms], 1)

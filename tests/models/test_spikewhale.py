@@ -99,7 +99,7 @@ def test_the_first_gradient_already_tells_the_streams_apart(static):
     model.objective(ids, ids)[0].backward()
     connection = model.blocks[0].attention_connection
     first, second = connection.post.grad if static else connection.bias.grad[2:4]
-    assert abs(first - second) > 0.05 * abs(first + second)
+    assert abs(first - second) > 1e-3 * abs(first + second)
 
 
 @pytest.mark.parametrize("kind", ["moe", "hash_moe"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lm_lightning.models.acceleration import missing_compiler
 from lm_lightning.ops.wkv4 import wkv4
 from lm_lightning.ops.wkv7 import wkv7
 
@@ -60,6 +61,12 @@ def test_wkv4_matches_transformers_over_a_long_window():
 
     inputs = wkv4_inputs(1000, 3, (-9, 3))
     torch.testing.assert_close(wkv4_whole(*inputs), rwkv_linear_attention_cpu(*inputs)[0], rtol=0, atol=2e-4)
+
+
+@pytest.mark.skipif(missing_compiler(torch.device("cpu")) is not None, reason="no C++ compiler")
+def test_inductor_keeps_the_gradients_of_wkv4(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # trying each vector extension takes a minute
+    assert_same_with_gradients(torch.compile(wkv4_whole, fullgraph=True), wkv4_by_definition, wkv4_inputs(9), 1e-5)
 
 
 def wkv7_by_definition(r, log_decay, k, v, alpha, beta, state):
