@@ -1,5 +1,6 @@
 """Reading the two files that the stand-alone GCLM training script writes."""
 
+import math
 import pickle
 import re
 from pathlib import Path
@@ -30,8 +31,11 @@ OUR_NAMES = {
 """How the script's names begin, at the top or within a layer, and how ours do."""
 
 
-def convert(model_pt: str | Path, vocab_map_pt: str | Path) -> GCLM:
-    """The script's model as ours, in eval mode and with its tokenizer. Every size is read from the shapes."""
+def convert(model_pt: str | Path, vocab_map_pt: str | Path, *, add_bytes: bool = False) -> GCLM:
+    """The script's model as ours, in eval mode and with its tokenizer. Every size is read from the shapes.
+
+    With `add_bytes`, the vocabulary gains untrained ids for the bytes that it lacks, so that it can spell any text.
+    """
     script, vocab_map = _read(model_pt), _read(vocab_map_pt)
     require("used_tokens" not in script, f"{model_pt} is a vocabulary map: give model.pt first, then vocab_map.pt")
     weights = our_weights({name: value for name, value in script.items() if isinstance(value, Tensor)})
@@ -40,13 +44,27 @@ def convert(model_pt: str | Path, vocab_map_pt: str | Path) -> GCLM:
     except (KeyError, ValueError) as error:
         raise UserError(f"{model_pt} is not the state dict that the GCLM script saves as model.pt") from error
     model.load_weights(weights, model_pt)
-    model.tokenizer = _tokenizer(vocab_map, vocab_map_pt)
+    model.tokenizer = tokenizer = _tokenizer(vocab_map, vocab_map_pt)
     require(
-        model.tokenizer.vocab_size == model.vocab_size,
-        f"{vocab_map_pt} has {model.tokenizer.vocab_size} ids and {model_pt} has {model.vocab_size}: "
+        tokenizer.vocab_size == model.vocab_size,
+        f"{vocab_map_pt} has {tokenizer.vocab_size} ids and {model_pt} has {model.vocab_size}: "
         "give the two files that one run of the script wrote",
     )
-    return model.eval()
+    return (_with_bytes(weights, tokenizer) if add_bytes else model).eval()
+
+
+def _with_bytes(weights: dict[str, Tensor], script: ReducedTokenizer) -> GCLM:
+    """New ids get the mean row, and a bias that leaves all of them together at most 1% of any prediction."""
+    tokenizer = ReducedTokenizer(script.base, script.used_tokens)
+    extra = tokenizer.vocab_size - script.vocab_size
+    for name in "embedding.weight", "head.weight", "head.bias":
+        rows = weights[name].float()
+        weights = weights | {name: torch.cat([rows, rows.mean(0, keepdim=True).repeat_interleave(extra, 0)])}
+    weights["head.bias"][script.vocab_size :] -= math.log(100 * 256 / script.vocab_size + 1)
+    model = GCLM(**_sizes(weights))
+    model.load_weights(weights, "the converted model")
+    model.tokenizer = tokenizer
+    return model
 
 
 def our_weights(script: dict[str, Tensor]) -> dict[str, Tensor]:

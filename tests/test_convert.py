@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import lm_lightning
+from lm_lightning.__main__ import run
 from lm_lightning.commands.convert import main
 from lm_lightning.convert import convert
 from lm_lightning.errors import UserError
@@ -54,6 +55,32 @@ def test_a_converted_checkpoint_generates_in_its_own_words(files):
     assert set(pieces) <= {",", " world", "hello"}
     with pytest.raises(UserError, match="cannot spell 'bye'"):
         model.tokenizer.encode("bye")
+
+
+def test_added_bytes_spell_any_text_and_leave_the_predictions_alone(files):
+    exact, grown, ids = convert(*files), convert(*files, add_bytes=True), torch.tensor([[5, 3, 4]])
+    assert grown.tokenizer.encode("hello, world") == [5, 3, 4]
+    assert grown.tokenizer.decode(grown.tokenizer.encode("bye 🌍")) == "bye 🌍"
+    torch.testing.assert_close(grown(ids)[..., :6], exact(ids))
+    assert grown(ids).softmax(2)[..., 6:].sum(2).max() <= 0.01
+
+
+@pytest.mark.parametrize(("flags", "text"), [([], "hello, world"), (["--add_bytes"], "Something new. ")])
+def test_a_converted_checkpoint_fine_tunes(files, flags, text):
+    main([*files, "--output", "gclm.ckpt", *flags])
+    Path("text.txt").write_text(text * 100)
+    start = [
+        "--config",
+        str(Path(__file__).parents[1] / "configs/gclm.yaml"),
+        "--model.init_from",
+        "gclm.ckpt",
+        "--run_dir",
+        "run",
+    ]
+    run(["fit", *start, "--data.path", "text.txt", "--data.seq_len", "16", "--trainer.max_steps", "4"])
+    before, after = lm_lightning.load("gclm.ckpt"), lm_lightning.load("run/checkpoints/last.ckpt")
+    assert after.tokenizer.fingerprint == before.tokenizer.fingerprint
+    assert 0 < (after.head.weight - before.head.weight).abs().max() < 0.1
 
 
 @pytest.mark.parametrize(("layers", "every"), [(1, 1), (4, 3), (3, 3), (2, 1)])

@@ -12,13 +12,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument("model_pt", metavar="MODEL.pt", help="the script's weights")
     parser.add_argument("vocab_map_pt", metavar="VOCAB_MAP.pt", help="its vocabulary map, from the same run")
     parser.add_argument("--output", type=Path, required=True, metavar="CKPT", help="the checkpoint to create")
+    parser.add_argument("--add_bytes", action="store_true", help="add byte tokens, so that it can read any text")
     args = parser.parse_args(argv)
     require(not args.output.exists(), f"{args.output} already exists: remove it, or give another --output")
 
     from lm_lightning.checkpoint import save
     from lm_lightning.convert import convert
 
-    model = convert(args.model_pt, args.vocab_map_pt)
+    model = convert(args.model_pt, args.vocab_map_pt, add_bytes=args.add_bytes)
     save(model, args.output)
 
     output = shlex.quote(str(args.output))
@@ -28,3 +29,5 @@ def main(argv: list[str]) -> None:
         f"Fine-tune:  lm-lightning fit --config configs/gclm.yaml --model.init_from {output} "
         f"--data.seq_len {min(model.seq_len, 256)} --data.path TEXT"
     )
+    if not args.add_bytes:
+        print("It refuses text that the script's tokens cannot spell. For other text, convert with --add_bytes.")

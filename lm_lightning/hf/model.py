@@ -65,10 +65,11 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
             self.get_buffer(name).copy_(value)
 
     @classmethod
-    def from_pretrained(cls, folder: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        loaded, info = super().from_pretrained(folder, *args, output_loading_info=True, **kwargs)
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        result: Any = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+        loaded, info = result
         wrong = sorted(map(str, {*info["missing_keys"], *info["unexpected_keys"], *info["mismatched_keys"]}))
-        require(not wrong, f"the weights in {folder} do not fit {type(loaded.model).__name__}: {', '.join(wrong[:3])}")
+        require(not wrong, f"the folder's weights do not fit {type(loaded.model).__name__}: {', '.join(wrong[:3])}")
         return (loaded, info) if output_loading_info else loaded
 
     def get_output_embeddings(self) -> nn.Module:

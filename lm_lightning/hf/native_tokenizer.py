@@ -32,8 +32,9 @@ def _byte_level_bpe(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     vocab = {printed(data): token for token in range(tokenizer.vocab_size) if (data := tokenizer.token_bytes(token))}
     splits = ((token[:cut], token[cut:]) for token in vocab for cut in range(1, len(token)))
     merges = [(left, right) for left, right in splits if left in vocab and right in vocab]
-    model = tokenizers.models.BPE(vocab | {END_OF_TEXT: tokenizer.eos_id}, merges, ignore_merges=True)
-    backend = tokenizers.Tokenizer(model)
+    if tokenizer.eos_id is not None:
+        vocab[END_OF_TEXT] = tokenizer.eos_id
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, ignore_merges=True))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from transformers import PreTrainedTokenizer
 
@@ -26,8 +26,8 @@ class LmLightningTokenizer(PreTrainedTokenizer):
         state_file: The JSON file with the tokenizer's state, or the tokenizer itself.
     """
 
-    vocab_files_names: ClassVar[dict[str, str]] = {"state_file": STATE_FILE}
-    model_input_names: ClassVar[list[str]] = ["input_ids", "attention_mask"]
+    vocab_files_names = {"state_file": STATE_FILE}  # noqa: RUF012
+    model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
     padding_side = "left"
 
     def __init__(self, state_file: str | Tokenizer, **kwargs: Any) -> None:

@@ -108,6 +108,6 @@ class ReducedTokenizer(Tokenizer):
             what = repr(data.decode(errors="backslashreplace")) if data else f"the special token {base_id}"
             raise UserError(
                 f"The reduced vocabulary cannot spell {what}: it has only the tokens of the text it was made from. "
-                "Use text that it covers, or train a new model on this text."
+                "If the checkpoint came from `convert`, convert it again with --add_bytes."
             )
         return self._spellings.setdefault(base_id, shortest[len(data)])
