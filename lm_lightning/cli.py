@@ -5,6 +5,7 @@ import json
 import logging
 import tempfile
 from dataclasses import fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ class CLI(LightningCLI):
     def __init__(self, command: str, argv: list[str]) -> None:
         self.command, self.argv, self.typed = command, argv, options.flags(argv)
         self.named_class: str | None = None
+        self.saved: dict[str, Any] | None = None
         super().__init__(
             args=argv,
             run=False,
@@ -48,10 +50,15 @@ class CLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         words = options.split_flags(args)
-        if self.command != "fit" and "ckpt_path" in self.typed and "--model" in words[:-1]:
-            at = words.index("--model")  # only a name: the class's arguments are in the checkpoint
-            self.named_class, args = words[at + 1], words[:at] + words[at + 2 :]
-        self.args = args
+        if self.command != "fit" and (path := dict(pairwise(words)).get("--ckpt_path")):
+            for name in self.typed:
+                require(not name.startswith("model."), f"--{name} cannot change a checkpoint's model: leave it out")
+            self.saved = storage.read_checkpoint(path)
+            if "--model" in words[:-1]:  # only a name: the class's arguments are in the checkpoint
+                at = words.index("--model")
+                self.named_class, args = words[at + 1], words[:at] + words[at + 2 :]
+            if "data" not in self.typed.union(*map(options.config_keys, options.config_files(args))):
+                args = [*_own_corpus(self.saved, path), *args]
         self.config = options.parse(parser, args)
 
     def _set_seed(self) -> None:
@@ -69,7 +76,10 @@ class CLI(LightningCLI):
         config = self.config
         if steps := int(config.trainer.fast_dev_run):  # Lightning's meaning: a few batches, and nothing kept
             scratch = tempfile.TemporaryDirectory()
-            config.update(options.BUDGETS | {"trainer.max_steps": steps, "trainer.limit_val_batches": steps})
+            for name, value in (
+                options.BUDGETS | {"trainer.max_steps": steps, "trainer.limit_val_batches": steps}
+            ).items():
+                config[name] = value
             config.run_dir, config.trainer.fast_dev_run, config.trainer.logger = scratch.name, False, None
         if config.run_dir is None:
             names = options.config_files(self.argv)
@@ -123,10 +133,8 @@ class CLI(LightningCLI):
             model = options.build_model(self.config, corpus, stage=self.command)
             require(model.has_weights, f"this {cls.__name__} has only fresh weights to score: {weights}")
         else:
-            saved = storage.read_checkpoint(path)
+            saved, self.saved = self.saved or storage.read_checkpoint(path), None
             model = checkpoint.restore(saved, path, self._class_for(saved[storage.KEY]["class_path"]))
-            if not self.config.get("data"):
-                self.config = options.parse(self.parser, [*_own_corpus(saved, path), *self.args])
             del saved
             require(model.tokenizer, f"{path} has no tokenizer, so it cannot score text")
             corpus = options.build_corpus(self.config)
@@ -137,8 +145,6 @@ class CLI(LightningCLI):
 
     def _class_for(self, stored: str) -> str | None:
         """The class that the user named for a checkpoint, with --model or in a config."""
-        for name in self.typed:
-            require(not name.startswith("model."), f"--{name} cannot change the model in a checkpoint: leave it out")
         return self.named_class or (stored if self.config.get("model.class_path") == stored else None)
 
 

@@ -31,6 +31,9 @@ NOT_ARCHITECTURE = ("optim", "compile", "activation_checkpointing", "init_from",
 class Parser(LightningArgumentParser):
     """Says what is wrong in a line, where the stock parser prints every option that it has."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"allow_abbrev": False})  # an abbreviation breaks when an option is added
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:  # jsonargparse is trying out one type of a union
             super().error(message, ex)
@@ -38,16 +41,19 @@ class Parser(LightningArgumentParser):
 
     def _shorten(self, message: str) -> str:
         if unknown := re.search(
-            r"(?:[Uu]nrecognized arguments: (?:--)?|(?:accept|Option) (?:option )?')([\w.+-]+)", message
+            r"(?:nrecognized arguments: (?:--)?|(?:accept|Option) (?:option )?')([\w.+-]+)", message
         ):
-            name = unknown[1]
-            if re.match(r"(model|data)\.", name):
-                return f"--{name} needs the --config that chooses the {name.split('.')[0]} before it"
-            known = [action.dest for action in self._actions]
-            guess = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
             owner = re.search(r"class_path '([\w.]+)'", message)
-            where = f" of {owner[1]}" if owner else ""
-            return f"{name} is not an option{where}; " + (f"did you mean --{guess[0]}?" if guess else "see --help")
+            cls = import_class(owner[1]) if owner else None
+            if cls in (Corpus, LanguageModel):
+                return f"{unknown[1]} must come after the --config that chooses the class it belongs to"
+            parser = Parser() if cls else self
+            if cls:
+                parser.add_class_arguments(cls, "data" if issubclass(cls, Corpus) else "model", fail_untyped=False)
+            known = {action.dest.rpartition(".")[2]: action.dest for action in parser._actions}
+            guess = difflib.get_close_matches(unknown[1].rpartition(".")[2], known, n=1, cutoff=0.75)
+            remedy = f"did you mean --{known[guess[0]]}?" if guess else "see --help"
+            return f"{unknown[1]} is not an option{f' of {cls.__name__}' if cls else ''}; {remedy}"
         lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
         noise = re.compile(r"^(Errors:|Given value type|Subtypes|Expected a <class 'NoneType'>|$)")
         return " ".join(line for line in lines if not noise.match(line))[:400]
@@ -104,10 +110,10 @@ def parse(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
             resolved += [flag, str(files[name])]
         else:
             resolved.append(word)
+    layers = [config_keys(name) for name in files]
     config = parser.parse_args(resolved)
 
-    layers = [Namespace(yaml.safe_load(path.read_bytes()) or {}) for path in files.values()]
-    given = [{name for name in BUDGETS if _lookup(layer, name) not in (None, -1)} for layer in layers]
+    given = [keys & BUDGETS.keys() for keys in layers]
     given.append({name for name in flags(argv) & BUDGETS.keys() if config[name] != BUDGETS[name]})
     latest = next((names for names in reversed(given) if names), set(BUDGETS))
     for name in BUDGETS.keys() - latest:
@@ -115,16 +121,23 @@ def parse(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
     return config
 
 
-def _lookup(layer: Namespace, name: str) -> Any:
-    group, _, key = name.rpartition(".")
-    section = layer.get(group) if group else layer
-    return section.get(key) if section else None
+def config_keys(name: str) -> set[str]:
+    """The options that a config file sets, two levels deep."""
+    try:
+        content = yaml.safe_load(find_config(name).read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())[:200]}") from error
+    require(isinstance(content, dict), f"{name} is not a config: it should hold keys such as model, data and trainer")
+    sections = {key: inner for key, inner in content.items() if isinstance(inner, dict)}
+    content |= {f"{key}.{name}": value for key, inner in sections.items() for name, value in inner.items()}
+    return {key for key, value in content.items() if value not in (None, -1)}
 
 
 def _arguments(config: Namespace, key: str) -> tuple[Any, dict[str, Any]]:
-    require(config.get(key), f"no {key} was chosen: pass a config, such as --config configs/gclm.yaml")
-    spec = config[key].as_dict()
-    return import_class(spec["class_path"]), spec.get("init_args", {}) | spec.get("dict_kwargs", {})
+    spec = config[key].as_dict() if config.get(key) else {}
+    cls = import_class(spec["class_path"]) if spec else None
+    require(cls not in (None, Corpus, LanguageModel), f"no {key} was chosen: start with --config configs/gclm.yaml")
+    return cls, spec.get("init_args", {}) | spec.get("dict_kwargs", {})
 
 
 def build_corpus(config: Namespace) -> Corpus:

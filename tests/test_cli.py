@@ -179,7 +179,7 @@ def test_validate_refuses_to_score_without_weights_or_with_other_ones(tmp_path, 
         ([], "no weights"),
         (["--config", "configs/gclm.yaml"], "no weights"),
         (["--ckpt_path", tmp_path / "cut.ckpt"], "cut.ckpt is truncated"),
-        (["--ckpt_path", trained, "--config", "configs/gclm.yaml", "--model.width", 8], "cannot change the model"),
+        (["--ckpt_path", trained, "--config", "configs/gclm.yaml", "--model.width", 8], "cannot change a checkpoint's model"),
         (["--ckpt_path", trained, "--data.seq_len", 64], "--data.seq_len 32 or less"),
     ]:
         with pytest.raises(UserError, match=message):

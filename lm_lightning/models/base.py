@@ -313,8 +313,7 @@ class LanguageModel(L.LightningModule):
 
     def report(self, metrics: dict[str, float], step: int | None = None) -> None:
         """Hand metrics to the loggers and to callbacks. `self.log` would round counts to float32, and is slow."""
-        if self.trainer.state.fn == "fit":
-            metrics = metrics | {"train/tokens": int(self.totals.tokens)}
+        metrics = metrics | {"train/tokens": int(self.totals.tokens)}
         self.results |= metrics
         self.trainer.callback_metrics.update({k: torch.tensor(v, dtype=torch.float64) for k, v in metrics.items()})
         for logger in self.loggers:
@@ -331,9 +330,10 @@ class LanguageModel(L.LightningModule):
     def _finish_scoring(self) -> None:
         prefix = "test" if self.trainer.testing else "val"
         metrics = {f"{prefix}/{key}": value for key, value in self._scores.pop("current").compute().items()}
-        if not self.trainer.sanity_checking:
-            if self.trainer.state.fn != "fit":  # what `Trainer.validate` returns
-                self.log_dict({key: float(value) for key, value in metrics.items()}, logger=False)
+        if self.trainer.state.fn != "fit":  # `Trainer.validate` returns what goes through `self.log`
+            self.results |= metrics
+            self.log_dict({key: float(value) for key, value in metrics.items()})
+        elif not self.trainer.sanity_checking:
             self.report(metrics)
 
     on_validation_epoch_start = on_test_epoch_start = _start_scoring

@@ -83,9 +83,10 @@ class Conductor(L.Callback):
         if self.settings.max_seconds:
             self._follow_clock(self.speed.total.seconds, self.speed.total.seconds / step if step else 0)
         self.stop.listen()
-        if step and self.run.validated_step != step and (self._over() or self._due(self.plan.val_every)):
+        over = self._over() or trainer.should_stop
+        if step and self.run.validated_step != step and (over or self._due(self.plan.val_every)):
             self._validate_and_save()  # the last run was stopped before it could
-        trainer.should_stop = self._over()
+        trainer.should_stop = over
         self._begin_step()
 
     def on_train_batch_start(self, trainer: L.Trainer, _: Any, batch: Any, index: int) -> None:
@@ -206,7 +207,7 @@ class Conductor(L.Callback):
         if step == self.saved_step and not again:
             return
         # While steps are being skipped, these weights may be the cause, so the checkpoint before them stays.
-        last = self._over() or not self.model.totals.skipped_in_a_row
+        last = self._over() or self.trainer.should_stop or not self.model.totals.skipped_in_a_row
         if not (last or best):
             return
         checkpoint = internals.dump_checkpoint(self.trainer)

@@ -31,6 +31,14 @@ class SafeCheckpointIO(TorchCheckpointIO):
 class StepTimer(Timer):
     """`max_time`, which stops only at the end of an optimiser step."""
 
+    def on_fit_start(self, *_: Any, **__: Any) -> None:
+        pass  # stopping here would skip the closing validation
+
+    def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
+        super().on_train_start(trainer, model)
+        if trainer.global_step:
+            self._check_time_remaining(trainer)
+
     def on_train_batch_end(self, trainer: L.Trainer, model: Any, *args: Any, **kwargs: Any) -> None:
         if not model.totals.step:
             super().on_train_batch_end(trainer, model, *args, **kwargs)
@@ -63,7 +71,7 @@ def build_trainer(options: dict[str, Any], loggers: list[Any]) -> L.Trainer:
     }
     try:
         trainer = L.Trainer(**options)
-    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError, ImportError) as error:
         raise UserError(f"the trainer's options do not work here: {' '.join(str(error).split())}") from error
     if started_by_rank_zero(trainer):
         end_with_parent()

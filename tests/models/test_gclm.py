@@ -49,13 +49,14 @@ def test_the_default_size():
 
 def test_a_position_sees_exactly_its_receptive_field():
     torch.manual_seed(0)
-    model = GCLM(30, 64, width=8, global_kernel=10, positions=0).double()
-    field = 1 + 2 * 9 + 4 * 4
-    for parameter in model.parameters():
-        parameter.data.normal_(0, 0.7)
+    model, cache = GCLM(30, 64, width=16, global_kernel=10, positions=0), Cache()
     ids = torch.randint(29, (8, 64))
-    moved = (model(ids) - model(ids.index_fill(1, torch.tensor(0), 29))).abs().amax((0, 2))
-    assert moved[field - 8] > 1e-3 > 1e-4 > moved[field:].max()
+    ids = torch.cat([ids, ids.index_fill(1, torch.tensor(0), 29)])  # the same rows, but for their first token
+    for parameter in model.double().parameters():
+        parameter.data.normal_(0, 0.7)
+    logits = torch.cat([model(token, cache) for token in ids.split(1, 1)], 1)  # no FFT, so no rounding noise
+    reached = (logits[:8] - logits[8:]).abs().amax((0, 2)) > 1e-12
+    assert reached.tolist() == [t < 1 + 2 * 9 + 4 * 4 for t in range(64)]
 
 
 @pytest.mark.parametrize("positions", [None, 0])
