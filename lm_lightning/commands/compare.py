@@ -1,0 +1,39 @@
+"""`compare`: train several configs on equal terms, and report."""
+
+import argparse
+import re
+from pathlib import Path
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="lm-lightning compare",
+        description="Train several configs on the same windows, and say which differences are more than noise.",
+        epilog="Any other flag of fit, such as --data.path FILE or --trainer.precision 32-true, goes to every run.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("configs", nargs="+", metavar="CONFIG", help="run configs; the first gives the data to all")
+    parser.add_argument("--with", dest="overlays", nargs="+", action="extend", default=[], metavar="OVERLAY")
+    budget = parser.add_mutually_exclusive_group(required=True)
+    budget.add_argument("--max_tokens", "--tokens", type=float, metavar="N", help="training tokens for each run")
+    budget.add_argument("--max_seconds", "--seconds", type=float, metavar="N", help="seconds of training for each run")
+    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="runs of each config (default: 3)")
+    parser.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="for the runs and the reports")
+    own, passed = _split(argv, set(parser._option_string_actions))
+    args = parser.parse_args(own)
+
+    from lm_lightning.comparison.session import compare
+
+    limit = {name: value for name in ("max_tokens", "max_seconds") if (value := getattr(args, name)) is not None}
+    compare(args.configs, args.overlays, passed, limit, args.seeds, args.output)
+
+
+def _split(argv: list[str], known: set[str]) -> tuple[list[str], list[str]]:
+    """Our own words, and the flags for `fit`, whose values argparse would take for configs."""
+    own, passed, words = [], [], iter(argv)
+    for word in words:
+        if word.partition("=")[0] in known or not re.match(r"--\w|-c$", word):
+            own.append(word)
+        else:
+            passed += [word] if "=" in word else [word, next(words, "")]
+    return own, passed

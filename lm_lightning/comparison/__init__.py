@@ -1,0 +1,1 @@
+"""Fair comparisons: equal terms, a process for each run, then the scores and their reports."""

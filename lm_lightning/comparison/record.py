@@ -1,0 +1,51 @@
+"""comparison.json: the settings that a folder's runs were made with, so that a later command cannot mix in others."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lm_lightning import storage
+from lm_lightning.comparison.terms import Terms
+from lm_lightning.errors import UserError, require
+
+FORMAT = 1
+NAME = "comparison.json"
+ANOTHER = "pass another --output"
+
+
+def require_ours(output: Path) -> None:
+    require(not output.is_file(), f"--output {output} is a file: name a folder")
+    taken = any(not path.name.startswith(".") for path in output.glob("*"))
+    require(not taken or (output / NAME).exists(), f"{output} holds other files than a comparison's: {ANOTHER}")
+
+
+def hold_to_record(output: Path, terms: Terms, started: set[str]) -> None:
+    """Refuse by name any change to the `started` configs or to what all share. More configs and seeds are welcome."""
+    shared, configs = _read(output / NAME)
+    configs = {name: settings for name, settings in configs.items() if name in started}
+    changes = _changes(shared, terms.shared) if configs else []
+    for entrant in terms.entrants:
+        changes = changes or [
+            f"in {entrant.name}, {change}" for change in _changes(configs.get(entrant.name, {}), entrant.settings)
+        ]
+        configs[entrant.name] = entrant.settings
+    require(
+        not changes, f"{output} was run with other settings: {'; '.join(changes[:4])}\nChange it back, or {ANOTHER}"
+    )
+    record = {"format": FORMAT, "shared": terms.shared, "configs": configs}
+    storage.write_text(output / NAME, json.dumps(record, indent=2) + "\n")
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not path.exists():
+        return {}, {}
+    try:
+        record = json.loads(path.read_bytes())
+        require(record["format"] <= FORMAT, f"{path} was written by a newer lm_lightning: upgrade, to go on with it")
+        return record["shared"], record["configs"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged: restore it, or {ANOTHER}") from error
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [f"{name} was {before[name]} and is now {new}" for name, new in now.items() if before.get(name, new) != new]

@@ -1,0 +1,78 @@
+"""A comparison from start to finish: the terms, the runs that are still owed, and the reports."""
+
+import logging
+import textwrap
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lm_lightning import storage
+from lm_lightning.comparison import page, record, scores, tables
+from lm_lightning.comparison.process import fit_apart
+from lm_lightning.comparison.terms import Terms, set_terms
+from lm_lightning.errors import UserError, require, require_positive
+from lm_lightning.generation import printable
+from lm_lightning.training.folder import RunFolder
+from lm_lightning.training.signals import Stopped
+
+log = logging.getLogger(__name__)
+
+
+def compare(
+    files: list[str], overlays: list[str], flags: list[str], budget: dict[str, float], seeds: int, output: Path
+) -> None:
+    require_positive(**{"--seeds": seeds})
+    record.require_ours(output)
+    terms = set_terms(files, overlays, flags, budget)
+    folders = {
+        entrant.name: [RunFolder(output / "runs" / f"{entrant.name}-seed{seed}") for seed in range(seeds)]
+        for entrant in terms.entrants
+    }
+    output.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(output / ".lock", timeout=0):
+            record.hold_to_record(output, terms, _started(output))
+            print(textwrap.fill(printable(terms.description), 110), flush=True)
+            failures = _train(terms, folders, output)
+            _report(terms, folders, failures, output)
+    except Timeout:
+        raise UserError(f"another comparison is running in {output}: wait for it, or {record.ANOTHER}") from None
+    except Stopped as stop:
+        log.info("Stopped. Run the same command to go on.")
+        raise SystemExit(128 + stop.signum) from None
+    require(not failures, "\n".join([*failures, "The same command tries the unfinished runs again"]))
+
+
+def _started(output: Path) -> set[str]:
+    """The configs that have left something to go on from. One that failed at once may be mended."""
+    runs = map(RunFolder, output.glob("runs/*-seed*"))
+    return {run.path.name.rpartition("-seed")[0] for run in runs if run.result.exists() or run.last.exists()}
+
+
+def _train(terms: Terms, folders: dict[str, list[RunFolder]], output: Path) -> list[str]:
+    """Seed by seed, so that a change in the machine's load falls on all configs alike. Gives the failures."""
+    failures, total = [], sum(map(len, folders.values()))
+    for number in range(total):
+        seed, index = divmod(number, len(terms.entrants))
+        entrant = terms.entrants[index]
+        folder = folders[entrant.name][seed]
+        done = folder.result.exists()
+        print(printable(f"[{number + 1}/{total}] {folder.path}") + ", already done" * done, flush=True)
+        if not done:
+            config = output / "settings" / f"{entrant.name}.yaml"
+            storage.write_text(config, entrant.config)
+            arguments = [f"--config={config}", f"--seed_everything={seed}", f"--run_dir={folder.path.absolute()}"]
+            if reason := fit_apart(arguments, folder.path / "log.txt"):
+                failures.append(f"{folder.path.name} failed (see its log.txt): {reason}")
+                log.warning(printable(failures[-1]))
+    return failures
+
+
+def _report(terms: Terms, folders: dict[str, list[RunFolder]], failures: list[str], output: Path) -> None:
+    standings = scores.rank([(entrant, folders[entrant.name]) for entrant in terms.entrants])
+    if standings:
+        notes = scores.findings(standings) + failures
+        storage.write_text(output / "table.md", tables.markdown(standings, [terms.description, *notes]))
+        storage.write_text(output / "table.csv", tables.spreadsheet(standings))
+        storage.write_text(output / "report.html", page.render(standings, terms.description, notes))
+        print(f"\n{tables.terminal(standings, notes)}\n\nCurves and samples: {output / 'report.html'}")

@@ -1,0 +1,178 @@
+import csv
+import json
+import os
+import shlex
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import lightning as L
+import pytest
+import yaml
+from filelock import FileLock
+
+from lm_lightning.__main__ import run
+from lm_lightning.comparison import record, session
+from lm_lightning.comparison.terms import Terms
+from lm_lightning.errors import UserError
+
+ROOT = Path(__file__).parents[2]
+FLAGS = ["--data.path", "text.txt", "--data.val_bytes=300", "--sample_tokens", "4", "--output", "out"]
+BOTH = ["compare", "a.yaml", "b.yaml", "--max_tokens", "128", "--seeds", "1", *FLAGS]
+
+
+class Watch(L.Callback):
+    """Writes down each window. Once, if there is a file named stop, it has the comparison stopped after step 2."""
+
+    def on_train_batch_start(self, trainer, model, batch, _):
+        with Path(f"windows-{type(model).__name__}-{trainer.datamodule.seed}").open("a") as file:
+            file.writelines(f"{window}\n" for window in batch["inputs"].tolist())
+        if trainer.global_step == 1 and Path("stop").exists():
+            Path("stop").unlink()
+            os.kill(os.getppid(), signal.SIGTERM)
+            (request,) = (each.stop for each in trainer.callbacks if hasattr(each, "stop"))
+            deadline = time.monotonic() + 30
+            while not request.signum and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
+def write_config(name, model, arguments, data, **rest):
+    data = {"class_path": "lm_lightning.data.LocalText", "init_args": data}
+    model = {"class_path": f"lm_lightning.models.{model}", "init_args": {"width": 16, "layers": 1} | arguments}
+    Path(f"{name}.yaml").write_text(yaml.safe_dump({"model": model, "data": data} | rest))
+
+
+@pytest.fixture(autouse=True)
+def configs(tmp_path, monkeypatch):
+    """Two configs that disagree about everything that must be equal."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    shutil.copy(shlex.__file__, "text.txt")
+    first = {"tokenizer": "bytes", "seq_len": 16, "batch_size": 2}
+    write_config("a", "GCLM", {"global_kernel": 8}, first, trainer={"max_steps": 1})
+    other = {"tokenizer": "bpe:300", "seq_len": 8, "batch_size": 3, "insert_separator": "before"}
+    write_config("b", "GPT", {}, other, trainer={"max_epochs": 9}, global_batch_size=6, seed_everything=7)
+    Path("watch.yaml").write_text("trainer: {callbacks: [{class_path: tests.comparison.test_session.Watch}]}")
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The runs that were started, which stay in this process."""
+    names = []
+
+    def fit_here(arguments, log):
+        names.append(log.parent.name)
+        try:
+            run(["fit", *arguments])
+        except UserError as error:
+            return str(error)
+
+    monkeypatch.setattr(session, "fit_apart", fit_here)
+    return names
+
+
+def table():
+    with Path("out/table.csv").open() as file:
+        return {row["config"]: row for row in csv.DictReader(file)}
+
+
+def result(name):
+    return json.loads(Path("out/runs", name, "result.json").read_text())
+
+
+def test_real_processes_see_the_same_windows_across_a_stop_and_report_their_own_memory(capsys):
+    command = [*BOTH, "--with", "watch.yaml"]
+    Path("stop").touch()
+    with pytest.raises(SystemExit) as stop:
+        run(command)
+    assert stop.value.code == 128 + signal.SIGTERM
+    assert [path.name for path in Path("out/runs").iterdir()] == ["a-seed0"]
+
+    ballast = b"x" * 1_200_000_000
+    del ballast  # it stays in this process's peak
+    run(command)
+    assert "resumed from last.ckpt at step 2" in Path("out/runs/a-seed0/log.txt").read_text()
+    windows = Path("windows-GCLM-0").read_text()
+    assert windows == Path("windows-GPT-0").read_text() and len(windows.splitlines()) == 8
+    for name, row in table().items():
+        assert float(row["val/bpb"]) == result(f"{name}-seed0")["val/bpb"]
+        assert float(row["train/tokens"]) == 128
+        assert 0 < float(row["perf/memory_gb"]) < 1.2
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "are those of a, for every config" in shown and "One seed cannot tell" in shown
+    assert Path("out/report.html").read_text("utf-8").count("<pre><b>The</b>") == 2
+
+
+def test_finished_runs_are_kept_when_seeds_are_added_and_other_settings_are_refused(started):
+    run([*BOTH, "--with", "watch.yaml"])
+    run([*BOTH, "--with", "watch.yaml", "--seeds", "2", "--data.num_workers", "0"])
+    assert started == ["a-seed0", "b-seed0", "a-seed1", "b-seed1"]
+    first, second = (Path(f"windows-GPT-{seed}").read_text() for seed in (0, 1))
+    assert first != second == Path("windows-GCLM-1").read_text()
+    assert float(table()["b"]["val/bpb"]) == pytest.approx(sum(result(f"b-seed{n}")["val/bpb"] for n in (0, 1)) / 2)
+
+    for change, named in [
+        (["--max_tokens", "256"], "max_tokens was 128"),
+        (["--model.width", "32"], "in a, model.width was 16 and is now 32"),
+        (["--data.batch_size", "4"], "the global batch was 2"),
+    ]:
+        with pytest.raises(UserError, match=named):
+            run(BOTH + change)
+    Path("text.txt").write_text(Path("text.txt").read_text() + "More text.\n")
+    with pytest.raises(UserError, match="the text's version was"):
+        run(BOTH)
+    assert len(started) == 4
+
+
+def test_a_failed_run_is_named_and_the_others_are_still_ranked(started):
+    Path("b.yaml").write_text(Path("b.yaml").read_text().replace("trainer:", "trainer:\n  val_check_interval: -1"))
+    with pytest.raises(UserError, match=r"b-seed0 failed .*val_check_interval"):
+        run(BOTH)
+    assert [*table()] == ["a"] and "b-seed0 failed" in Path("out/table.md").read_text("utf-8")
+    Path("b.yaml").write_text(Path("b.yaml").read_text().replace("val_check_interval: -1", ""))
+    run(BOTH)
+    assert started == ["a-seed0", "b-seed0", "b-seed0"]
+
+
+def test_under_a_clock_a_model_with_its_own_tokenizer_is_flagged_and_no_ppl_is_shown(started, capsys):
+    run(["fit", "-c", "b.yaml", "--data.path", "text.txt", "--trainer.max_steps", "1", "--run_dir", "base"])
+    write_config("tuned", "GPT", {"init_from": "base/checkpoints/last.ckpt"}, {})
+    run(["compare", "a.yaml", "tuned.yaml", "--seconds", "0.2", "--seeds", "1", *FLAGS])
+    text = Path("out/table.md").read_text("utf-8")
+    assert "tuned brings its own tokenizer" in text and "tuned starts from trained weights" in text
+    assert "a brings" not in text
+    assert table()["a"]["tokenizer"] != table()["tuned"]["tokenizer"]
+    assert "ppl" not in (text.splitlines()[0] + Path("out/table.csv").read_text()).lower()
+    assert all(result(f"{name}-seed0")["perf/train_seconds"] > 0 for name in ("a", "tuned"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--trainer.max_steps", "3"], "the budget is --max_tokens or --max_seconds"),
+        (["--config", "watch.yaml"], "overlays go after --with"),
+        (["--seeds", "0"], "--seeds must be above 0"),
+        (["--max_tokens", "nan"], "--max_tokens must be a number above 0"),
+        (["--model.global_kernel", "4"], "b.yaml: .*global_kernel"),
+        (["--with", "missing.yaml"], "no config file missing.yaml"),
+        (["--output", "."], "holds other files"),
+        (["--output", "a.yaml"], "is a file"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_runs(started, words, message):
+    with pytest.raises(UserError, match=message):
+        run(BOTH + words)
+    assert not started and not Path("out").exists()
+
+
+def test_two_comparisons_cannot_share_a_folder(started):
+    with FileLock("out/.lock"), pytest.raises(UserError, match="another comparison is running"):
+        run(BOTH)
+
+
+def test_a_record_of_format_1_still_holds(tmp_path):
+    shutil.copy(ROOT / "tests/formats/comparison_v1.json", record.NAME)
+    with pytest.raises(UserError, match=r"data\.seq_len was 16 and is now 32"):
+        record.hold_to_record(tmp_path, Terms([], {"data.seq_len": 32}, ""), {"a"})
+    record.hold_to_record(tmp_path, Terms([], {"data.seq_len": 16, "data.newer": 1}, ""), {"a"})
