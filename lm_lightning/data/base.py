@@ -121,7 +121,7 @@ class Corpus(LightningDataModule):
     # What the corpus is
 
     @property
-    def name(self) -> str:
+    def name(self) -> str:  # type: ignore[override]
         return "+".join(self.source_names)[:80]
 
     @cached_property

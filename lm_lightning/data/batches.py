@@ -69,14 +69,13 @@ class TrainLoader:
         byte_lengths = np.where(np.arange(corpus.tokenizer.vocab_size) == separator, 0, corpus.tokenizer.byte_lengths)
         while True:
             sources = schedule(weights, [reader.position.windows for reader in readers], size * self.rank.count)
-            before, mine, after = sources[:first], sources[first : first + size], sources[first + size :]
-            windows = np.empty((size, corpus.seq_len + 1), readers[0].order.store.dtype)
-            for source, reader in enumerate(readers):
-                reader.advance(int(np.count_nonzero(before == source)), read=False)
-                rows = np.flatnonzero(mine == source).tolist()
-                for row, window in zip(rows, reader.advance(len(rows), read=True), strict=True):
-                    windows[row] = window
-                reader.advance(int(np.count_nonzero(after == source)), read=False)
+            mine, rows = sources[first : first + size], []
+            for dealt, read in ((sources[:first], False), (mine, True), (sources[first + size :], False)):
+                for reader, count in zip(readers, np.bincount(dealt).tolist(), strict=False):
+                    rows += reader.advance(count, read=read)
+            windows = np.concatenate(rows).reshape(size, -1)  # (batch, seq_len + 1), source by source
+            if len(readers) > 1:
+                windows[mine.argsort(kind="stable")] = windows.copy()
             inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
             sizes, is_text = byte_lengths.take(targets, mode="clip"), targets != separator  # unchecked is faster
             batch = self.rank.batch(inputs=inputs, targets=targets, bytes=sizes, is_text=is_text, source=mine)
@@ -102,7 +101,7 @@ class ScoredText:
 
     @classmethod
     def of(cls, texts: Sequence[str], tokenizer: Tokenizer, opening: list[int], between: list[int]) -> "ScoredText":
-        runs = []
+        runs: list[tuple[NDArray, NDArray, NDArray]] = []
         for text, ids in zip(texts, tokenizer.encode_batch(texts), strict=True):
             separators = np.array(between if runs else opening, np.uint32)
             runs.append((separators, np.zeros(len(separators)), np.zeros(len(separators), bool)))

@@ -30,10 +30,10 @@ class Refused(UserError):
     """A reply that asking again will not change."""
 
     def __init__(self, repo: str, status: int, code: str | None) -> None:
-        super().__init__(
-            f"The Hub refused access to {repo} ({code or f'HTTP {status}'}): if it is gated or private, "
-            "accept its terms on its page and log in with `hf auth login`"
-        )
+        remedy = "if it is gated or private, accept its terms on its page and log in with `hf auth login`"
+        if status not in (401, 403):
+            remedy = "this revision or one of its files may have been removed; start a new run on another"
+        super().__init__(f"The Hub refused access to {repo} ({code or f'HTTP {status}'}): {remedy}")
         self.status, self.code = status, code
 
 
@@ -66,8 +66,9 @@ class HubClient:
 
     def sizes(self, commit: str, folder: str) -> dict[str, int]:
         """The files below a folder. The Hub lists a thousand at a time."""
-        url: str | None = f"{self.endpoint}/api/datasets/{self.repo}/tree/{commit}/{quote(folder)}".rstrip("/")
-        url, sizes = f"{url}?recursive=true", {}
+        tree = f"{self.endpoint}/api/datasets/{self.repo}/tree/{commit}/{quote(folder)}".rstrip("/")
+        url: str | None = f"{tree}?recursive=true"
+        sizes: dict[str, int] = {}
         while url:
             entries, url = self._retrying(lambda url=url: self._json(url))  # type: ignore[misc]
             sizes |= {entry["path"]: entry["size"] for entry in entries if entry["type"] == "file"}

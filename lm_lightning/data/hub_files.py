@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any, BinaryIO, cast
 
 import numpy as np
+import yaml
 
 from lm_lightning.data import readers
 from lm_lightning.data.background import map_ahead
@@ -146,8 +147,9 @@ class HubFiles(Collection):
             if error.code != "EntryNotFound":
                 raise
             configs = MetadataConfigs.from_dataset_card_data(DatasetCardData())
-        except ValueError as error:
-            raise UserError(f"The card of {self.where} is faulty ({' '.join(str(error).split())[:150]})") from None
+        except (ValueError, yaml.YAMLError) as error:
+            reason = " ".join(str(error).split())[:150]
+            raise UserError(f"The card of {self.where} is faulty ({reason}): try another revision") from None
         if not configs:
             configs, default = {"default": {}}, "default"
         name = self.source.config or default

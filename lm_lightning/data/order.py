@@ -50,24 +50,26 @@ class Group:
     ) -> None:
         self.runs = [run for run in runs if len(run)]
         self.seq_len, self.cursor, self.following = seq_len, cursor, following
-        self.edges = np.cumsum([0, *map(len, self.runs)])
-        self.tokens = int(self.edges[-1])
+        edges = np.cumsum([0, *map(len, self.runs)])
+        self.tokens = int(edges[-1])
         size = max(self.tokens, 1)
-        self.starts = (rng.integers(size) + seq_len * rng.permutation(self.tokens // seq_len)) % size
+        starts = (rng.integers(size) + seq_len * rng.permutation(self.tokens // seq_len)) % size
+        in_run = np.searchsorted(edges, starts, side="right") - 1
+        self._starts = np.stack([in_run, starts - edges[in_run]], axis=1)  # (windows, 2): a run, and an offset in it
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return len(self._starts)
 
-    def windows(self, first: int, count: int) -> Iterator[NDArray]:
+    def windows(self, first: int, count: int) -> list[NDArray]:
         """Rows of `seq_len + 1` tokens."""
-        starts = self.starts[first : first + count]
-        runs = np.searchsorted(self.edges, starts, side="right") - 1
-        for run, offset in zip(runs.tolist(), (starts - self.edges[runs]).tolist(), strict=True):
-            window = self.runs[run][offset : offset + self.seq_len + 1]
-            while (missing := self.seq_len + 1 - len(window)) > 0:
-                run = (run + 1) % len(self.runs)
-                window = np.concatenate([window, self.runs[run][:missing]])
-            yield window
+        runs, size, rows = self.runs, self.seq_len + 1, []
+        for run, offset in self._starts[first : first + count].tolist():
+            row = runs[run][offset : offset + size]
+            while len(row) < size:
+                run = (run + 1) % len(runs)
+                row = np.concatenate([row, runs[run][: size - len(row)]])
+            rows.append(row)
+        return rows
 
 
 @dataclass(frozen=True)
@@ -194,5 +196,7 @@ def schedule(weights: NDArray[np.float64], taken: Sequence[int], count: int) -> 
 
     A source's window k falls due at time (k + 1/2) / weight, and windows go in order of time.
     """
+    if len(weights) == 1:
+        return np.zeros(count, np.int64)
     due = (np.asarray(taken)[:, None] + np.arange(count) + 0.5) / weights[:, None]  # (sources, count)
     return np.argsort(due, axis=None, kind="stable")[:count] // count

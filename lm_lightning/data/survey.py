@@ -33,7 +33,8 @@ def describe(corpus: Corpus, budget: int | None) -> list[dict[str, Any]]:
 
 def _describe(order: Order, held_out: HeldOut, budget: float | None) -> dict[str, Any]:
     collection, tokenizer = order.collection, order.store.tokenizer
-    counts, length, samples = Counts(), 0, []
+    counts, length = Counts(), 0
+    samples: list[str] = []
     for shard, run, _ in _surveyed(order):
         counts += _counts(order, shard, run)
         length += len(run)

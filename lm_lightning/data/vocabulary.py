@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
+from tqdm import tqdm
 
 from lm_lightning.data.cache import digest
-from lm_lightning.data.collection import Collection
+from lm_lightning.data.collection import Collection, Part
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.shards import in_batches
 from lm_lightning.errors import require
@@ -36,7 +37,7 @@ def _trained(corpus: "Corpus", name: str) -> Tokenizer:
         log.info(f"Training the tokenizer {name} on {corpus.name}")
         for collection, share in zip(corpus.collections, corpus.shares, strict=True):
             room = share * BPE_CHARS
-            for passage in _training_text(corpus, collection):
+            for passage in _training_text(corpus, collection, collection.all_parts()):
                 yield passage.text
                 if (room := room - len(passage.text)) <= 0:
                     break
@@ -49,7 +50,8 @@ def _reduced(corpus: "Corpus", base: Tokenizer) -> Tokenizer:
     def used_tokens() -> list[int]:
         used = np.zeros(base.vocab_size, bool)
         for collection in corpus.collections:
-            for batch in in_batches(_training_text(corpus, collection)):
+            parts = tqdm(list(collection.all_parts()), "Finding the tokens in use", leave=False, unit="part", delay=3)
+            for batch in in_batches(_training_text(corpus, collection, parts)):
                 used[np.concatenate(base.encode_batch([passage.text for passage in batch]))] = True
         return np.flatnonzero(used).tolist()
 
@@ -57,8 +59,8 @@ def _reduced(corpus: "Corpus", base: Tokenizer) -> Tokenizer:
     return ReducedTokenizer(base, corpus.cache.remember("used-tokens", key, used_tokens))
 
 
-def _training_text(corpus: "Corpus", collection: Collection) -> Iterator[Passage]:
-    for part in collection.all_parts():
+def _training_text(corpus: "Corpus", collection: Collection, parts: Iterable[Part]) -> Iterator[Passage]:
+    for part in parts:
         yield from corpus.exclusions.training_text(collection, part, Counter())
 
 
