@@ -164,7 +164,8 @@ class SpikeWhale(LanguageModel):
             x = x + self.engram(ids, x, cache)
         start = cache.position if cache else 0
         rotary = rotary_table(start, ids.shape[1], self.rope_dim, self.rope_theta, x.device) if self.rope_dim else None
-        streams, routings = [x] * self.streams, []
+        streams = [x.clone() for _ in range(self.streams)]  # the same tensor twice would break the compiled graph
+        routings = []
         for layer, block in enumerate(self.blocks):
             streams, routing = block(streams, rotary, ids + layer if layer < self.hash_layers else None, cache)
             routings += [routing] if routing else []
