@@ -392,7 +392,8 @@ class Corpus(LightningDataModule):
     def _rank(self) -> Rank:
         if not (trainer := self.trainer):
             return Rank()
-        return Rank(trainer.global_rank, trainer.world_size, trainer.strategy.root_device.type == "cuda")
+        device = trainer.strategy.root_device
+        return Rank(trainer.global_rank, trainer.world_size, device.type == "cuda", device.index or 0)
 
     def _forget(self, *names: str) -> None:
         for name in names:

@@ -25,11 +25,13 @@ class Rank:
     index: int = 0
     count: int = 1
     on_gpu: bool = False
+    gpu_index: int = -1
 
     def batch(self, **arrays: NDArray) -> Batch:
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         if self.on_gpu:
-            tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
+            with torch.cuda.device(self.gpu_index):  # a new thread would open a context on GPU 0
+                tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
         return Batch(**tensors)  # type: ignore[typeddict-item]
 
 

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TIMEOUT = 20
+NOTICE_SECONDS = 30
 FIRST_WAIT, LONGEST_WAIT = 0.1, 10
 NO_NETWORK_SECONDS, NO_SERVICE_SECONDS = 1, 30
 """How long to try at start-up, when the user is waiting and no work is at stake."""
@@ -49,6 +50,7 @@ class HubClient:
 
         self.repo, self.retry_seconds = repo, retry_seconds
         self.endpoint = os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/")
+        self._quiet_until = 0.0  # one notice speaks for all the threads that are retrying
 
     def commit(self, revision: str | None) -> str:
         url = f"{self.endpoint}/api/datasets/{self.repo}" + (
@@ -135,7 +137,7 @@ class HubClient:
         from huggingface_hub.errors import OfflineModeIsEnabled
         from huggingface_hub.utils import httpx
 
-        since, wait, done, said = None, FIRST_WAIT, progress(), -1.0
+        since, wait, done = None, FIRST_WAIT, progress()
         while True:
             try:
                 return attempt()
@@ -157,9 +159,9 @@ class HubClient:
                     f"Cannot reach {self.repo} on the Hub ({reason}, tried for {waited:.0f} s): "
                     "check the network and the name, and run the same command again"
                 )
-            if (patience > NO_NETWORK_SECONDS or not starting) and waited > said:
+            if (patience > NO_NETWORK_SECONDS or not starting) and time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + NOTICE_SECONDS
                 log.warning(f"{self.repo}: {reason} from the Hub, retrying for up to {patience - waited:.0f} s")
-                said = waited + 30
             pause(min(max(wait, asked), patience - waited), stop)
             wait = min(2 * wait, LONGEST_WAIT)
 
