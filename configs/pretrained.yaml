@@ -17,5 +17,6 @@ data:
     reduce_vocab: false
     seq_len: 256
     batch_size: 2
+    val_bytes: 65536  # null scores all of the held-out text
 trainer:
   max_steps: 20

@@ -18,7 +18,7 @@ from lm_lightning.models import LanguageModel
 from lm_lightning.optim.build import build_optimizer
 
 WINDOW = 67  # past the end of any chunk of up to 64 steps, and a prime, so that no other axis is taken for time
-SHORT_WINDOW = 17  # for the checks that are slow on a CPU
+SHORT_WINDOW = 17  # where length is not the point
 SAME_SHAPE, OTHER_SHAPE = 1e-4, 1e-3  # tolerances: kernels for another shape round differently
 MODES = ("eval", "training")
 OVERFIT_STEPS, OVERFIT_LOSS = 200, 1.0
@@ -131,7 +131,7 @@ def check_length(model: LanguageModel, ids: Tensor) -> str:
 
 
 def check_rows(model: LanguageModel, ids: Tensor) -> str:
-    ids = ids[:, :-1]
+    ids = ids[:, :-1][:, :SHORT_WINDOW]
     with torch.no_grad():
         forbid(difference(trace(model, ids), trace(model, ids[:1]), OTHER_SHAPE, rows=1), "when a row runs alone")
     changed = torch.stack([ids[0], (ids[1] + 1) % model.vocab_size])
@@ -213,11 +213,12 @@ def check_bfloat16(model: LanguageModel, ids: Tensor) -> str:
 
 @torch.no_grad()
 def check_checkpoint(model: LanguageModel, ids: Tensor) -> str:
+    ids = ids[:, :-1][:, :SHORT_WINDOW]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         checkpoint.save(model, Path(folder, "check.ckpt"))
         torch.manual_seed(1234)  # so that a random tensor which was not stored comes back different
         loaded = checkpoint.load(Path(folder, "check.ckpt"), type(model)).float()
-        problem = difference(trace(model, ids[:, :-1]), trace(loaded, ids[:, :-1]), SAME_SHAPE)
+        problem = difference(trace(model, ids), trace(loaded, ids), SAME_SHAPE)
     forbid(problem and f"{problem}: is each of its tensors a parameter or a buffer?", "after loading")
     return "the same logits"
 

@@ -18,7 +18,8 @@ Trace = dict[tuple[str, int], Tensor]
 
 def trace(model: LanguageModel, ids: Tensor, pieces: Sequence[int] | None = None) -> Trace:
     """Run the model in one pass, or through a cache in pieces of these lengths. Any dropout draws the same masks."""
-    parts, calls = defaultdict(list), Counter[str]()
+    parts: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+    calls: Counter[str] = Counter()
     inputs, cache = (ids.split(list(pieces), 1), Cache()) if pieces else ([ids], None)
 
     def record(name: str, _module: Any, _args: Any, output: Any) -> None:

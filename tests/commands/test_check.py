@@ -21,6 +21,7 @@ CHECK, FIT, GENERATE = (shlex.split(line)[1:] for line in BLOCKS["sh"].splitline
 def example(tmp_path, monkeypatch):
     (tmp_path / "window.py").write_text(BLOCKS["python"])
     (tmp_path / "window.yaml").write_text(BLOCKS["yaml"])
+    (tmp_path / "text.txt").write_text("".join(f"The square of {n} is {n * n}.\n" for n in range(1000)))
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path / "window.py"
@@ -32,7 +33,7 @@ def test_the_example_passes_check_trains_and_generates(example, capsys):
     rows = capsys.readouterr().out.splitlines()[1:]
     assert len(rows) == 9 and all(row.startswith("pass") and f"| {row[6:37].strip()} |" in PAGE for row in rows)
 
-    run(FIT)
+    run([*FIT, "--data.path", "text.txt", "--trainer.max_steps", "20"])
     assert json.loads(Path("runs/window/result.json").read_text())["val/loss"] < math.log(257) / 2
     capsys.readouterr()
     run([*GENERATE, "--temperature", "0"])

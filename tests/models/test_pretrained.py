@@ -1,5 +1,6 @@
 import json
 import os
+from functools import partial
 
 import httpx2 as httpx
 import huggingface_hub as hub
@@ -11,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lm_lightning import UserError, generate, load, storage
+from lm_lightning.__main__ import run
 from lm_lightning.checkpoint import save
 from lm_lightning.models import Cache, Pretrained
 from lm_lightning.models.pretrained import loading
@@ -161,6 +163,42 @@ def test_a_folder_loads_quietly_and_its_checkpoint_needs_nothing_else(folder, ca
     assert list(generate(loaded, "a", max_new_tokens=20, seed=0)) == list(
         generate(model, "a", max_new_tokens=20, seed=0)
     )
+
+
+def test_the_command_line_scores_fine_tunes_and_goes_on_from_a_checkpoint(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    (folder / "text.txt").write_text("".join(f"{n} is followed by {n + 1}.\n" for n in range(300)))
+    flags = ["--config", "configs/pretrained.yaml", "--data.path", "text.txt", "--data.seq_len", "32"]
+    named = [*flags, "--model.name", str(folder)]
+
+    def fit(run_dir, steps, *more):
+        run(["fit", *more, "--run_dir", run_dir, "--trainer.max_steps", steps, "--model.optim.lr", "0.01"])
+        return json.loads((folder / run_dir / "result.json").read_text())["val/loss"]
+
+    run(["validate", *named, "--output", "before.json"])
+    losses = [
+        json.loads((folder / "before.json").read_text())["val/loss"],
+        fit("a", "4", *named),
+        fit("a", "8", *named),
+    ]
+    losses.append(fit("b", "4", *flags, "--model.init_from", "a/checkpoints/last.ckpt"))
+    assert losses == sorted(set(losses), reverse=True)
+    with pytest.raises(UserError, match="tokenizer bytes does not fit"):
+        fit("c", "1", *named, "--data.tokenizer", "bytes")
+    fit("d", "1", *flags, "--model.name", "null", "--model.config", json.dumps(LLAMA), "--data.tokenizer", "bytes")
+    assert load("d/checkpoints/last.ckpt").tokenizer.name == "bytes"
+
+
+def test_a_mixture_compiles_to_the_same_gradients(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setenv("CXX", "sh")  # this backend needs no compiler
+    found = []
+    for compiled in (False, True):
+        model = tiny("Pretrained", config=OLMOE, compile=compiled)
+        model.accelerate(torch.device("cpu"))
+        total, _, means = model.objective(IDS, IDS)
+        found.append((means["router_loss"], torch.autograd.grad(total, list(model.parameters()))))
+    assert_close(*found)
 
 
 def test_dtype_and_attention_are_honoured_and_stored(folder):

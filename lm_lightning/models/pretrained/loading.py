@@ -83,12 +83,12 @@ def locate(name: str) -> tuple[str, Path]:
 
 def read_config(name: str | None, changes: dict[str, Any], trust_remote_code: bool) -> Any:
     """The config of `name` with the changes, or with no name the config that the changes spell out."""
-    source, file = locate(name) if name else (None, None)  # before the long import
+    source, file = locate(name) if name else ("", None)  # before the long import
     import transformers
 
     with quietly(f"The config of {name or 'the model'} cannot be used"):
         stored = transformers.PreTrainedConfig.get_config_dict(file)[0] if file else {}
-        kind = stored.get("model_type") or changes.get("model_type")
+        kind = stored.get("model_type") or changes.get("model_type") or ""
         require(kind, "The model's config has no model_type: give --model.name, or a model_type in --model.config")
         require(
             changes.get("model_type", kind) == kind,
@@ -112,7 +112,7 @@ def read_config(name: str | None, changes: dict[str, Any], trust_remote_code: bo
             for key in changes.keys() - stored.keys() - cls.attribute_map.keys():  # type: ignore[attr-defined]
                 known = key.startswith("rope_") or hasattr(plain, key) or hasattr(cls(), key)
                 require(known, f"--model.config: a {kind} has no setting {key!r}")
-        config = cls.from_dict(stored | changes, name_or_path=source or "")  # type: ignore[attr-defined]
+        config = cls.from_dict(stored | changes, name_or_path=source)  # type: ignore[attr-defined]
     require(
         not getattr(config, "quantization_config", None),
         f"{name} is quantised, and cannot be trained or stored here: give --model.name the unquantised model",
@@ -133,7 +133,8 @@ def trained_model(config: Any, **options: Any) -> Any:
     """From the local cache if it is there, so that a machine with no network does not wait for one."""
     from transformers import AutoModelForCausalLM
 
-    name, loaded = config.name_or_path, None
+    name = config.name_or_path
+    loaded: Any = None
     options |= {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
     with quietly(f"The weights of {name} cannot be loaded"):
         if not Path(name).is_dir():
@@ -141,7 +142,8 @@ def trained_model(config: Any, **options: Any) -> Any:
                 loaded = AutoModelForCausalLM.from_pretrained(name, local_files_only=True, **options)
             if loaded is None:
                 log.info(f"Downloading {name}")
-        model, report = loaded or AutoModelForCausalLM.from_pretrained(name, **options)
+        loaded = loaded or AutoModelForCausalLM.from_pretrained(name, **options)
+    model, report = loaded
     lacking = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
     if lacking:  # the library would fill them at random
         raise UserError(

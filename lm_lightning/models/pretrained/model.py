@@ -89,13 +89,13 @@ class Pretrained(LanguageModel):
         if not found:
             log.info("This model's logits are not a plain function of its head, so the loss holds them all at once.")
         lists = [module for module in network.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-        blocks = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()), default=[])
+        blocks = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()), default=nn.ModuleList())
         # Set past nn.Module, which would register them, and store their weights, under a second name.
         vars(self).update(head=head if found else nn.Identity(), blocks=list(blocks))
 
         names = ("router_aux_loss_coef", "aux_loss_coef")
         weights = [getattr(owner, name) for owner in (network, text) for name in names if hasattr(owner, name)]
-        self._router_weight = weights[0] if weights and hasattr(text, "output_router_logits") else None
+        self._router_weight: Any = weights[0] if weights and hasattr(text, "output_router_logits") else None
         if self.idle_parameters() and not self._router_weight:
             log.warning("This mixture's config gives no weight to a router loss, so training will not balance it.")
 
@@ -186,10 +186,11 @@ class Pretrained(LanguageModel):
             "pass --model lm_lightning.models.pretrained.RemoteCode (model= in Python)",
         )
         attention = settings.get("attn_implementation")  # any other may be a kernel on the Hub
-        safe = {"vocab_size": None, "name": None, "config": loading.inert(settings["config"]), "init_from": None}
+        safe = settings | dict.fromkeys(["vocab_size", "name", "init_from"])
+        safe["config"] = loading.inert(settings["config"])
         safe["attn_implementation"] = attention if attention in ("eager", "sdpa") else None
         with loading.offline():
-            return cls(**settings | safe)._as_stored(settings)
+            return cls(**safe)._as_stored(settings)
 
     def _as_stored(self, settings: dict[str, Any]) -> Self:
         self.hparams.update(name=settings.get("name"), fresh_weights=settings.get("fresh_weights", False))
@@ -205,7 +206,8 @@ class RemoteCode(Pretrained):
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
-        return cls(**settings | {"fresh_weights": True, "trust_remote_code": True})._as_stored(settings)
+        trusted: dict[str, Any] = {"vocab_size": None, "fresh_weights": True, "trust_remote_code": True}
+        return cls(**settings | trusted)._as_stored(settings)
 
 
 def context_length(design: Any) -> int | None:

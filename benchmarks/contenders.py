@@ -1,0 +1,109 @@
+"""The implementations that are timed. Each builds a model and a function from (inputs, targets) to its loss.
+
+Libraries are imported inside the builders: a process holds only its own, and litgpt's environment cannot import ours.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Built = tuple[Any, Callable[[Any, Any], Any]]
+
+
+@dataclass
+class Work:
+    """An architecture of ours with its arguments, and the shape of a step."""
+
+    model: str
+    vocab_size: int
+    batch: int
+    time: int
+    sizes: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.batch} x {self.time}, vocabulary {self.vocab_size:,}"
+
+    def build(self, **options: Any) -> Any:
+        from lm_lightning import models
+
+        return getattr(models, self.model)(vocab_size=self.vocab_size, seq_len=self.time, **self.sizes, **options)
+
+
+LLAMA = {"heads": 4, "activation": "swiglu", "qk_norm": False}
+REFERENCE = {
+    "gclm": Work("GCLM", 11_709, 1, 8192, {"width": 256, "layers": 4}),
+    "gpt": Work("GPT", 50_304, 8, 512, {"width": 256, "layers": 4, **LLAMA}),
+    "rwkv": Work("RWKV", 24_000, 8, 512, {"width": 512, "layers": 4}),
+    "rwkv7": Work("RWKV7", 24_000, 8, 512, {"width": 512, "layers": 4}),
+    "spikewhale": Work("SpikeWhale", 16_512, 8, 512, {"width": 256, "layers": 4}),
+}
+QUICK = {name: Work(w.model, 128, 2, 32, w.sizes | {"width": 64, "layers": 2}) for name, w in REFERENCE.items()}
+
+
+def ours(work: Work, compiled: bool, device: Any) -> Built:
+    model = work.build(compile=compiled)
+    model.accelerate(device)
+    return model, lambda inputs, targets: model.objective(inputs, targets)[0] / targets.numel()
+
+
+def with_full_logits(model: Any, logits: Callable[[Any], Any], compiled: bool) -> Built:
+    """A peer is compiled together with its loss, which is where compiling gains it most."""
+    import torch
+
+    def loss(inputs: Any, targets: Any) -> Any:
+        return torch.nn.functional.cross_entropy(logits(inputs).flatten(0, 1).float(), targets.flatten())
+
+    return model, torch.compile(loss, dynamic=False) if compiled else loss
+
+
+def plain_gclm(work: Work, compiled: bool, device: Any) -> Built:
+    from benchmarks.plain_gclm import PlainGCLM
+
+    model = PlainGCLM(work.vocab_size, work.time, **work.sizes)
+    return with_full_logits(model, model, compiled)
+
+
+def from_transformers(kind: str, work: Work, compiled: bool, **settings: Any) -> Built:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings |= {"hidden_size": work.sizes["width"], "num_hidden_layers": work.sizes["layers"]}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, vocab_size=work.vocab_size, **settings))
+    return with_full_logits(model, lambda ids: model(ids, use_cache=False).logits, compiled)
+
+
+def transformers_llama(work: Work, compiled: bool, device: Any) -> Built:
+    sizes = {"num_attention_heads": work.sizes["heads"], "intermediate_size": 3 * work.sizes["width"]}
+    return from_transformers("llama", work, compiled, **sizes)
+
+
+def transformers_rwkv(work: Work, compiled: bool, device: Any) -> Built:
+    import torch
+    from transformers.models.rwkv import modeling_rwkv
+
+    if compiled:  # its Python loop over time would be unrolled into a graph too large to compile
+        modeling_rwkv.rwkv_linear_attention = torch.compiler.disable(modeling_rwkv.rwkv_linear_attention)
+    return from_transformers("rwkv", work, compiled, context_length=work.time)
+
+
+def litgpt_llama(work: Work, compiled: bool, device: Any) -> Built:
+    from litgpt import GPT, Config
+    from litgpt.utils import chunked_cross_entropy
+
+    width, layers, heads = (work.sizes[name] for name in ("width", "layers", "heads"))
+    llama = {"norm_class_name": "RMSNorm", "mlp_class_name": "LLaMAMLP", "rotary_percentage": 1.0, "bias": False}
+    sizes = {"n_embd": width, "n_layer": layers, "n_head": heads, "intermediate_size": 3 * width}
+    model = GPT(
+        Config(block_size=work.time, padded_vocab_size=work.vocab_size, parallel_residual=False, **llama, **sizes)
+    )
+    if compiled:
+        return with_full_logits(model, model, compiled)
+    return model, lambda inputs, targets: chunked_cross_entropy(model(inputs), targets)  # as its pretraining does
+
+
+CONTENDERS = {  # name: the builder, and the module to import before memory is first read
+    "ours": (ours, "lm_lightning.models"),
+    "plain": (plain_gclm, "benchmarks.plain_gclm"),
+    "transformers Llama": (transformers_llama, "transformers.models.llama.modeling_llama"),
+    "transformers RWKV": (transformers_rwkv, "transformers.models.rwkv.modeling_rwkv"),
+    "litgpt": (litgpt_llama, "litgpt"),
+}

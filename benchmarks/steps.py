@@ -1,0 +1,60 @@
+"""A training step of each architecture beside its peers: forward and backward, with no optimiser."""
+
+import sys
+from itertools import product
+from statistics import median
+
+from benchmarks.contenders import QUICK, REFERENCE
+from benchmarks.runner import ROOT, measure, megabytes, parse, print_header, print_row, spread
+
+PEERS = {"gclm": ["plain"], "gpt": ["transformers Llama", "litgpt"], "rwkv": ["transformers RWKV"]}
+PYTHONS = {"litgpt": ROOT / ".venv-litgpt" / "bin" / "python"}
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = parse(argv, __doc__, REFERENCE, eager="skip the compiled runs, which take most of the time")
+    peak = measure(options, "product_peak")
+    print(f"{peak['machine']}. A large matrix product runs at {peak['flops'] / 1e9:.0f} GFLOP/s.")
+    print("Of peak: 6 x active matrix weights x tokens/s over that rate. Added: the peak less the size after imports.")
+    print_header("Work", "Implementation", "Mode", "Seconds", "Tokens/s", "Of peak", "Peak MB", "Added MB")
+    ratios, failed = [], False
+    for name in options.names:
+        work, ours, peers = (QUICK if options.quick else REFERENCE)[name], [], []
+        for mode, contender in product(["eager", "compiled"][: 2 - options.eager], ["ours", *PEERS.get(name, [])]):
+            python = PYTHONS.get(contender, ROOT / sys.executable)
+            if not python.exists():
+                print_row(work, contender, mode, "not installed: run `make bench`", *[""] * 4)
+                continue
+            job = {"work": work, "contender": contender, "compiled": mode == "compiled"}
+            try:
+                result = measure(options, "training_steps", python, **job)
+            except ChildProcessError as error:  # the rest of a long run is still worth having
+                print(error, file=sys.stderr)
+                print_row(work, contender, mode, "failed", *[""] * 4)
+                failed = True
+                continue
+            result |= {"name": f"{contender}, {mode}", "rate": work.batch * work.time / median(result["seconds"])}
+            (ours if contender == "ours" else peers).append(result)
+            share = f"{result['rate'] * ours[0]['matrix_flops'] / peak['flops']:.0%}" if ours else ""
+            memory = megabytes(result["peak"]), megabytes(result["added"])
+            print_row(work, contender, mode, spread(result["seconds"]), f"{result['rate']:,.0f}", share, *memory)
+        if ours and peers:
+            ratios.append((work.model, *compare(ours, peers)))
+
+    if ratios:
+        print("\nEach side at its fastest for speed, and at its leanest for memory.")
+        print_header("Model", "Fastest peer", "Times as fast", "Share of its peak memory", "Share of its added memory")
+    for row in ratios:
+        print_row(*row)
+    if failed:
+        sys.exit("Some runs failed: see above.")
+
+
+def compare(ours: list[dict], peers: list[dict]) -> list[str]:
+    mine, theirs = (max(side, key=lambda result: result["rate"]) for side in (ours, peers))
+    shares = [min(r[key] for r in ours) / max(min(r[key] for r in peers), 1) for key in ("peak", "added")]
+    return [theirs["name"], *(f"{ratio:.2f}" for ratio in (mine["rate"] / theirs["rate"], *shares))]
+
+
+if __name__ == "__main__":
+    main()
