@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 WIDTH, HEIGHT = 380, 290
-LEFT, RIGHT, TOP, BOTTOM = 50, WIDTH - 18, 10, HEIGHT - 44
+LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 20, 12, HEIGHT - 44
 MOST_POINTS, MOST_DOTS = 150, 20
 PREFIXES = ("", "k", "M", "G", "T", "P", "E", "Z", "Y")
 
@@ -28,12 +28,14 @@ class Chart:
 
     def __init__(self, groups: list[list[Curve]], title: str, ceiling: float) -> None:
         curves = [curve for group in groups for curve in group]
-        self.title, self._right = title, max(xs[-1] for xs, _ in curves) or 1.0
+        self.title, self._right = title, max(np.mean([xs[-1] for xs, _ in group]) for group in groups if group) or 1.0
         low = min(ys.min() for _, ys in curves)
         pad = 0.05 * (ceiling - low) or 0.1
         self._low, self._high = low - pad, ceiling + pad
         self.x_ticks = [(self._x(tick), _with_prefix(tick)) for tick in ticks(0, self._right)]
-        self.y_ticks = [(self._y(tick), f"{tick:g}") for tick in ticks(self._low, self._high)]
+        levels = ticks(self._low, self._high)
+        decimals = max(len(f"{level:g}".partition(".")[2]) for level in levels)
+        self.y_ticks = [(self._y(level), f"{level:.{decimals}f}") for level in levels]
         self.lines = [self._line(group) if group else None for group in groups]
 
     def _x(self, value: float) -> float:
@@ -43,11 +45,9 @@ class Chart:
         return round(float(BOTTOM - (BOTTOM - TOP) * (value - self._low) / (self._high - self._low)), 1)
 
     def _line(self, curves: list[Curve]) -> Line:
-        # Under a clock, seeds stop at different steps: they are lined up by the share of the run that is behind them.
-        longest = max((xs for xs, _ in curves), key=len)
-        shares = longest / (longest[-1] or 1)
-        xs = _thinned(shares * np.mean([xs[-1] for xs, _ in curves]))
-        seeds = np.array([_thinned(np.interp(shares * own[-1], own, ys)) for own, ys in curves])
+        count = max(len(xs) for xs, _ in curves)  # under a clock, seeds stop at different steps
+        xs = np.mean([_resampled(xs, count) for xs, _ in curves], 0)
+        seeds = np.array([_resampled(ys, count) for _, ys in curves])
         mean, low, high = (
             [(self._x(x), self._y(y)) for x, y in zip(xs, ys, strict=True)]
             for ys in (seeds.mean(0), seeds.min(0), seeds.max(0))
@@ -55,8 +55,10 @@ class Chart:
         return Line(_path(mean), _path(low + high[::-1]), mean if len(mean) <= MOST_DOTS else [])
 
 
-def _thinned(values: NDArray) -> NDArray:
-    return np.array([part.mean() for part in np.array_split(values, min(len(values), MOST_POINTS))])
+def _resampled(values: NDArray, count: int) -> NDArray:
+    """Stretched to `count` points, which are averaged in groups if they are too many to draw."""
+    stretched = np.interp(np.linspace(0, len(values) - 1, count), np.arange(len(values)), values)
+    return np.array([part.mean() for part in np.array_split(stretched, min(count, MOST_POINTS))])
 
 
 def _path(points: list[tuple[float, float]]) -> str:

@@ -89,8 +89,8 @@ def set_terms(files: list[str], overlays: list[str], flags: list[str], budget: d
     shared |= {"the text's version": " ".join(each.version[:12] for each in corpus.collections)}
     length = f"{first.max_seconds:g} seconds" if first.max_seconds else f"{plan.steps * plan.step_tokens:,} tokens"
     description = (
-        f"{length} a run, in steps of {plan.global_batch} x {plan.seq_len} tokens. The corpus ({corpus.summary()}), "
-        f"tokenizer ({corpus.tokenizer.name}), window and batch are those of {names[0]}, for every config."
+        f"{length} a run, in steps of {plan.global_batch} x {plan.seq_len} tokens. Corpus: {corpus.summary()}. "
+        f"Tokenizer: {corpus.tokenizer.name}. These data settings are those of {names[0]}, for every config."
     )
     return Terms(entrants, shared, description)
 
