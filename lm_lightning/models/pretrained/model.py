@@ -186,7 +186,7 @@ class Pretrained(LanguageModel):
             "pass --model lm_lightning.models.pretrained.RemoteCode (model= in Python)",
         )
         attention = settings.get("attn_implementation")  # any other may be a kernel on the Hub
-        safe = settings | dict.fromkeys(["vocab_size", "name", "init_from"])
+        safe: dict[str, Any] = settings | dict.fromkeys(["vocab_size", "name", "init_from"])
         safe["config"] = loading.inert(settings["config"])
         safe["attn_implementation"] = attention if attention in ("eager", "sdpa") else None
         with loading.offline():
