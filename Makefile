@@ -40,3 +40,11 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.torch
 $(VENV)/.installed-dev: pyproject.toml $(VENV)/.torch
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@ $(VENV)/.installed
+
+# litgpt pins an older jsonargparse, so it has an environment of its own, which borrows all else from the main one.
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+.venv-litgpt/.installed: $(VENV)/.torch
+	$(BIN)/python -m venv .venv-litgpt
+	$(BIN)/python $(SITE) > "$$(.venv-litgpt/bin/python $(SITE))/main.pth"
+	.venv-litgpt/bin/python -m pip install -q --no-deps litgpt==0.5.13 jsonargparse==4.41.0
+	touch $@

@@ -4,7 +4,6 @@ import gc
 import json
 import logging
 import tempfile
-from dataclasses import fields
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,13 @@ import torch
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lm_lightning import checkpoint, data, options, storage
+from lm_lightning import building, checkpoint, data, options, storage
 from lm_lightning.__main__ import COMMANDS
 from lm_lightning.errors import require
 from lm_lightning.training import resume
 from lm_lightning.training.evaluate import evaluate
 from lm_lightning.training.fit import Fit, SmallerBatch, training_trainer
 from lm_lightning.training.folder import RunFolder
-from lm_lightning.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +55,8 @@ class CLI(LightningCLI):
             if "--model" in words[:-1]:  # only a name: the class's arguments are in the checkpoint
                 at = words.index("--model")
                 self.named_class, args = words[at + 1], words[:at] + words[at + 2 :]
-            if "data" not in self.typed.union(*map(options.config_keys, options.config_files(args))):
+            self.own_corpus = "data" not in self.typed.union(*map(options.config_keys, options.config_files(args)))
+            if self.own_corpus:
                 args = [*_own_corpus(self.saved, path), *args]
         self.config = options.parse(parser, args)
 
@@ -84,7 +83,7 @@ class CLI(LightningCLI):
         if config.run_dir is None:
             names = options.config_files(self.argv)
             name = Path(names[0]).stem if names else "run"
-            config.run_dir = str(Path("runs", f"{name}-{options.build_corpus(config).name}"))
+            config.run_dir = str(Path("runs", f"{name}-{building.build_corpus(config).name}"))
         folder = RunFolder(config.run_dir)
         try:
             while smaller := self._attempt(folder):
@@ -98,8 +97,8 @@ class CLI(LightningCLI):
     def _attempt(self, folder: RunFolder) -> tuple[int, int] | None:
         """Train to the end, or return the micro-batch and accumulation to try next."""
         config = self.config
-        settings = RunSettings(**{field.name: config[field.name] for field in fields(RunSettings)})
-        corpus, trainer_options = options.build_corpus(config), self.trainer_options()
+        settings = building.build_settings(config)
+        corpus, trainer_options = building.build_corpus(config), self.trainer_options()
         trainer = training_trainer(trainer_options)
         if trainer.is_global_zero and folder.path.exists():  # a new folder is made only once all else is in order
             folder.lock()
@@ -107,12 +106,13 @@ class CLI(LightningCLI):
         origin = start.checkpoint[storage.KEY] if start else None
         if init_from := config.get("model.init_args.init_from"):
             origin = origin or storage.read_checkpoint(init_from)[storage.KEY]
-            options.inherit_architecture(config, origin, self.typed)
+            building.inherit_architecture(config, origin, self.typed)
         plain = yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))
         del plain["ckpt_path"]  # in config.yaml, it would undo a --ckpt_path given before that file
         if start:
             resume.require_same_run(start, plain, corpus.FREE_ON_RESUME)
-        model = options.build_model(config, corpus, origin)
+            corpus.pin(start.checkpoint[type(corpus).__qualname__])
+        model = building.build_model(config, corpus, origin)
         if start:
             corpus.load_state_dict(start.checkpoint[type(corpus).__qualname__])
         try:
@@ -129,15 +129,17 @@ class CLI(LightningCLI):
             require(self.config.get("model"), f"there are no weights to score: {weights}")
             cls = checkpoint.import_class(self.config.model.class_path)
             require(cls.has_weights, f"a fresh {cls.__name__} has no weights to score: {weights}")
-            corpus = options.build_corpus(self.config)
-            model = options.build_model(self.config, corpus, stage=self.command)
+            corpus = building.build_corpus(self.config)
+            model = building.build_model(self.config, corpus, stage=self.command)
             require(model.has_weights, f"this {cls.__name__} has only fresh weights to score: {weights}")
         else:
             saved, self.saved = self.saved or storage.read_checkpoint(path), None
             model = checkpoint.restore(saved, path, self._class_for(saved[storage.KEY]["class_path"]))
-            del saved
             require(model.tokenizer, f"{path} has no tokenizer, so it cannot score text")
-            corpus = options.build_corpus(self.config)
+            corpus = building.build_corpus(self.config)
+            if self.own_corpus and self.typed.isdisjoint({"data.path", "data.revision", "data.sources"}):
+                corpus.pin(saved[type(corpus).__qualname__])  # a later revision may hold out what was trained on
+            del saved
             corpus.adopt(model.tokenizer, model.seq_len)
             model.check_window(corpus.seq_len)
             corpus.check(self.command)

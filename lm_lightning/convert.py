@@ -50,21 +50,29 @@ def convert(model_pt: str | Path, vocab_map_pt: str | Path, *, add_bytes: bool =
         f"{vocab_map_pt} has {tokenizer.vocab_size} ids and {model_pt} has {model.vocab_size}: "
         "give the two files that one run of the script wrote",
     )
-    return (_with_bytes(weights, tokenizer) if add_bytes else model).eval()
+    if add_bytes:
+        tokenizer = with_bytes(tokenizer)
+        weights = grown(weights, tokenizer.vocab_size)
+        model = GCLM(**_sizes(weights))
+        model.load_weights(weights, model_pt)
+        model.tokenizer = tokenizer
+    return model.eval()
 
 
-def _with_bytes(weights: dict[str, Tensor], script: ReducedTokenizer) -> GCLM:
+def with_bytes(tokenizer: ReducedTokenizer) -> ReducedTokenizer:
+    return ReducedTokenizer(tokenizer.base, tokenizer.used_tokens)
+
+
+def grown(weights: dict[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
     """New ids get the mean row, and a bias that leaves all of them together at most 1% of any prediction."""
-    tokenizer = ReducedTokenizer(script.base, script.used_tokens)
-    extra = tokenizer.vocab_size - script.vocab_size
+    known = len(weights["head.bias"])
     for name in "embedding.weight", "head.weight", "head.bias":
         rows = weights[name].float()
-        weights = weights | {name: torch.cat([rows, rows.mean(0, keepdim=True).repeat_interleave(extra, 0)])}
-    weights["head.bias"][script.vocab_size :] -= math.log(100 * 256 / script.vocab_size + 1)
-    model = GCLM(**_sizes(weights))
-    model.load_weights(weights, "the converted model")
-    model.tokenizer = tokenizer
-    return model
+        weights = weights | {
+            name: torch.cat([rows, rows.mean(0, keepdim=True).repeat_interleave(vocab_size - known, 0)])
+        }
+    weights["head.bias"][known:] -= math.log(100 * 256 / known + 1)
+    return weights
 
 
 def our_weights(script: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,8 +6,9 @@ from itertools import islice, takewhile
 import torch
 from torch import Tensor
 
+from lm_lightning.decoding import Decoder, textless_ids
 from lm_lightning.errors import UserError, require, require_positive
-from lm_lightning.models import Cache, LanguageModel
+from lm_lightning.models import LanguageModel
 
 
 def generate(
@@ -36,46 +37,18 @@ def generate(
             raise UserError(f"the tokenizer {tokenizer.name} has no separator to start from: give a prompt")
         ids = [tokenizer.eos_id]
 
-    allowed = torch.zeros(model.vocab_size, dtype=torch.bool)  # padding and unassigned ids stand for no text
-    allowed[: tokenizer.vocab_size] = torch.tensor(tokenizer.byte_lengths > 0)
-    if tokenizer.eos_id is not None:
-        allowed[tokenizer.eos_id] = True
+    banned = torch.tensor(textless_ids(tokenizer, model.vocab_size), dtype=torch.long)
     generator = torch.Generator()
     generator.seed() if seed is None else generator.manual_seed(seed)
 
     def tokens() -> Iterator[int]:
         decoder, new = Decoder(model), ids
         while True:
-            logits = decoder.next_logits(new).masked_fill(~allowed, -torch.inf)
+            logits = decoder.next_logits(new).index_fill(0, banned, -torch.inf)
             new = [sample(logits, temperature, top_k, top_p, generator)]
             yield new[0]
 
     return tokenizer.decode_stream(takewhile(lambda token: token != tokenizer.eos_id, islice(tokens(), max_new_tokens)))
-
-
-class Decoder:
-    """Feeds one sequence to a model a piece at a time.
-
-    When the sequence outgrows the model's window, the oldest quarter of the window is dropped and the rest is read
-    again, since positions have moved. That costs a constant amount per token on average.
-    """
-
-    def __init__(self, model: LanguageModel) -> None:
-        self.model = model
-        self.window = model.max_len if model.unlimited_context else min(model.max_len or model.seq_len, model.seq_len)
-        self.ids: list[int] = []
-        self.cache = Cache() if model.uses_cache else None
-
-    @torch.no_grad()
-    def next_logits(self, new: list[int]) -> Tensor:
-        """The float32 logits, on the CPU, of the token after `new`."""
-        self.ids += new
-        if self.window and len(self.ids) > self.window:
-            keep = self.window - self.window // 4 if self.cache and len(new) == 1 else self.window
-            self.ids = new = self.ids[-keep:]
-            self.cache = self.cache and Cache()
-        ids = torch.tensor([new if self.cache else self.ids], device=self.model.device)
-        return self.model.logits(self.model.features(ids, self.cache).hidden[:, -1:])[0, 0].float().cpu()
 
 
 def sample(logits: Tensor, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator) -> int:

@@ -1,9 +1,7 @@
-"""The options that every `--config` command shares, and the corpus and model that they describe."""
+"""The options that every `--config` command shares."""
 
 import difflib
-import logging
 import re
-import sys
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,19 +11,13 @@ import yaml
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lm_lightning import storage
 from lm_lightning.checkpoint import import_class
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
-from lm_lightning.models.base import class_path
-from lm_lightning.tokenization import Tokenizer, load_tokenizer, tokenizer_from_state
 from lm_lightning.training.settings import RunSettings
 
-log = logging.getLogger(__name__)
-
 BUDGETS = {"trainer.max_steps": -1, "trainer.max_epochs": None, "max_tokens": None, "max_seconds": None}  # name: unset
-NOT_ARCHITECTURE = ("optim", "compile", "activation_checkpointing", "init_from", "dropout")
 
 
 class Parser(LightningArgumentParser):
@@ -131,76 +123,3 @@ def config_keys(name: str) -> set[str]:
     sections = {key: inner for key, inner in content.items() if isinstance(inner, dict)}
     content |= {f"{key}.{name}": value for key, inner in sections.items() for name, value in inner.items()}
     return {key for key, value in content.items() if value not in (None, -1)}
-
-
-def _arguments(config: Namespace, key: str) -> tuple[Any, dict[str, Any]]:
-    spec = config[key].as_dict() if config.get(key) else {}
-    cls = import_class(spec["class_path"]) if spec else None
-    require(cls not in (None, Corpus, LanguageModel), f"no {key} was chosen: start with --config configs/gclm.yaml")
-    return cls, spec.get("init_args", {}) | spec.get("dict_kwargs", {})
-
-
-def build_corpus(config: Namespace) -> Corpus:
-    cls, arguments = _arguments(config, "data")
-    corpus = cls(**arguments)
-    corpus.seed = config.seed_everything
-    return corpus
-
-
-def inherit_architecture(config: Namespace, description: dict[str, Any], typed: set[str]) -> None:
-    """With `init_from`, the sizes are the checkpoint's, apart from any typed on the command line."""
-    cls, arguments = _arguments(config, "model")
-    require(
-        description["class_path"] == class_path(cls),
-        f"{arguments['init_from']} holds a {description['class_path']}, and the config a {class_path(cls)}",
-    )
-    saved = description["settings"]
-    names = [name for name in arguments if name in saved and name not in NOT_ARCHITECTURE]
-    changed = {name: saved[name] for name in names if saved[name] != arguments[name] and f"model.{name}" not in typed}
-    for name, value in changed.items():
-        config.model.init_args[name] = value
-    if changed:
-        log.info("From the checkpoint: " + ", ".join(f"{name} {value}"[:40] for name, value in changed.items()))
-
-
-def build_model(
-    config: Namespace, corpus: Corpus, origin: dict[str, Any] | None = None, *, stage: str = "fit"
-) -> LanguageModel:
-    """The configured model, sized for the corpus, which takes the model's tokenizer if the model brings one.
-
-    `origin` describes the checkpoint that the run goes on from or, with `init_from`, starts from.
-    """
-    cls, arguments = _arguments(config, "model")
-    if origin is None and arguments.get("init_from"):
-        origin = storage.read_checkpoint(arguments["init_from"])[storage.KEY]
-        inherit_architecture(config, origin, flags(sys.argv))
-        cls, arguments = _arguments(config, "model")
-    if origin and origin["tokenizer"]:
-        own = tokenizer_from_state(origin["tokenizer"]), origin["settings"].get("seq_len")
-    else:
-        own = cls.bundled_tokenizer(arguments)
-    if own:
-        if stage == "fit" and (arguments.get("init_from") or not origin):
-            _require_same_tokenizer(own[0], corpus.tokenizer_name)
-        corpus.adopt(*own)
-    corpus.check(stage)
-
-    arguments |= {"vocab_size": corpus.tokenizer.vocab_size, "seq_len": corpus.seq_len}
-    L.seed_everything(config.seed_everything, verbose=False)
-    if origin and arguments.get("init_from"):
-        model = cls.from_settings(origin["settings"] | arguments)  # some values are now a file's, not the user's
-        model.init_from = arguments["init_from"]
-    else:
-        model = cls(**arguments)
-    model.tokenizer = corpus.tokenizer
-    model.check_window(corpus.seq_len)
-    model.optim.check_groups(model.parameter_groups())
-    return model
-
-
-def _require_same_tokenizer(own: Tokenizer, asked: str | None) -> None:
-    base = getattr(own, "base", own)  # a reduced vocabulary is asked for by its base's name
-    require(
-        asked in (None, base.name) or load_tokenizer(asked).fingerprint == base.fingerprint,
-        f"the tokenizer {asked} does not fit these weights, which use {base.name}: pass --data.tokenizer null",
-    )

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "dog", "ran", "über", "far", "and", "wide", "\n", "世界", "slowly"]
 
 
-def write_corpus(folder, words=3000, seed=0):
+def write_corpus(folder, words=1200, seed=0):
     path = Path(folder) / "story.txt"
     path.write_text(" ".join(random.Random(seed).choices(WORDS, k=words)), encoding="utf-8")
     return path
@@ -81,8 +81,6 @@ def _main(argv, env, log):
     os.chdir(ROOT)
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    for name in [name for name in sys.modules if name.startswith("huggingface_hub")] if "HF_ENDPOINT" in env else ():
-        del sys.modules[name]  # it reads its address on import
     sys.argv = ["lm-lightning", *argv]
     entry.main()
 
@@ -92,7 +90,9 @@ class Job:
 
     def __init__(self, argv, ranks=1, env=None, slurm=False):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["lm_lightning.cli", "torch._dynamo", "torch.distributed.fsdp"])
+        context.set_forkserver_preload(
+            ["lm_lightning.cli", "torch._dynamo", "torch.distributed.fsdp", "pyarrow.parquet"]
+        )
         self.run_dir = Path(argv[argv.index("--run_dir") + 1])
         self.log = self.run_dir.with_name(f"{self.run_dir.name}-{time.monotonic_ns()}.log")
         shared = os.environ | (env or {}) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

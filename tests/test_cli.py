@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from lm_lightning import UserError, load, options
+from lm_lightning import UserError, building, load, options
 from lm_lightning.training.hardware import peak_flops
 from tests.runs import ROOT, column, result, rows, run, saved, tiny
 
@@ -179,7 +179,10 @@ def test_validate_refuses_to_score_without_weights_or_with_other_ones(tmp_path, 
         ([], "no weights"),
         (["--config", "configs/gclm.yaml"], "no weights"),
         (["--ckpt_path", tmp_path / "cut.ckpt"], "cut.ckpt is truncated"),
-        (["--ckpt_path", trained, "--config", "configs/gclm.yaml", "--model.width", 8], "cannot change a checkpoint's model"),
+        (
+            ["--ckpt_path", trained, "--config", "configs/gclm.yaml", "--model.width", 8],
+            "cannot change a checkpoint's model",
+        ),
         (["--ckpt_path", trained, "--data.seq_len", 64], "--data.seq_len 32 or less"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -192,7 +195,7 @@ def test_every_run_config_takes_every_data_overlay(config):
     kinds = {"fineweb": "FineWeb", "local": "LocalText", "mixed": "MixedStream", "wikitext": "WikiText"}
     for overlay in sorted((ROOT / "configs/data").glob("*.yaml")):
         parsed = options.parse(parser, ["--config", str(config), "--data.path", "mine.txt", "--config", str(overlay)])
-        corpus = options.build_corpus(parsed)
+        corpus = building.build_corpus(parsed)
         assert type(corpus).__name__ == kinds[overlay.stem]
         assert overlay.stem == "local" or "mine.txt" not in [source.path for source in corpus.sources()]
 

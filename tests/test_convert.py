@@ -65,7 +65,9 @@ def test_added_bytes_spell_any_text_and_leave_the_predictions_alone(files):
     assert grown(ids).softmax(2)[..., 6:].sum(2).max() <= 0.01
 
 
-@pytest.mark.parametrize(("flags", "text"), [([], "hello, world"), (["--add_bytes"], "Something new. ")])
+@pytest.mark.parametrize(
+    ("flags", "text"), [([], "hello, world"), ([], "Something new. "), (["--add_bytes"], "Something new. ")]
+)
 def test_a_converted_checkpoint_fine_tunes(files, flags, text):
     main([*files, "--output", "gclm.ckpt", *flags])
     Path("text.txt").write_text(text * 100)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lm_lightning import UserError, generate
-from lm_lightning.generation import Decoder, printable, sample
+from lm_lightning.decoding import Decoder
+from lm_lightning.generation import printable, sample
 from lm_lightning.models import GCLM
 from lm_lightning.tokenization import ReducedTokenizer, load_tokenizer
 
@@ -64,7 +65,7 @@ def test_decoding_past_the_window_equals_a_full_pass_over_what_is_kept(positions
     model = untrained(positions=positions)
     decoder, ids = Decoder(model), torch.randint(3, 200, (50,)).tolist()
     for count, token in enumerate(ids, 1):
-        logits, kept = decoder.next_logits([token]), len(decoder.ids)
+        logits, kept = decoder.next_logits([token]), decoder.rows.seen.shape[1]
         assert kept == count if positions == 0 else min(count, 12) <= kept <= 16
         torch.testing.assert_close(logits, model(torch.tensor([ids[count - kept : count]]))[0, -1])
 

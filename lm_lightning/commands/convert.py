@@ -30,4 +30,4 @@ def main(argv: list[str]) -> None:
         f"--data.seq_len {min(model.seq_len, 256)} --data.path TEXT"
     )
     if not args.add_bytes:
-        print("It refuses text that the script's tokens cannot spell. For other text, convert with --add_bytes.")
+        print("To prompt or score it with text that the script's tokens cannot spell, convert with --add_bytes.")

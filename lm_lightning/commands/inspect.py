@@ -3,20 +3,17 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from jsonargparse import Namespace
 
-from lm_lightning import options, storage
-from lm_lightning.checkpoint import import_class
+from lm_lightning import building, options, storage
 from lm_lightning.data import Corpus, survey
 from lm_lightning.errors import require
 from lm_lightning.generation import printable
 from lm_lightning.training.plan import make_plan
-from lm_lightning.training.settings import RunSettings
 
 NAMED_FILES = 5
 SAMPLE_CHARS = 300
@@ -40,11 +37,10 @@ def main(argv: list[str]) -> None:
 
 
 def training_corpus(config: Namespace) -> Corpus:
-    """The corpus as `fit` would read it. The model is built only if the tokenizer comes with its weights."""
-    corpus = options.build_corpus(config)
-    model = config.get("model")
-    if model and (model.get("init_args.init_from") or import_class(model.class_path).has_weights):
-        options.build_model(config, corpus)
+    """The corpus as `fit` would read it."""
+    corpus = building.build_corpus(config)
+    if config.get("model"):
+        building.share_tokenizer(config, corpus)
     corpus.check("fit")
     return corpus
 
@@ -59,7 +55,7 @@ def budget_tokens(config: Namespace, corpus: Corpus) -> int | None:
         devices = len(devices)
     elif not str(devices).isdecimal():
         devices = 1 if trainer["accelerator"] == "cpu" else max(1, torch.cuda.device_count())
-    settings = RunSettings(**{field.name: config[field.name] for field in fields(RunSettings)})
+    settings = building.build_settings(config)
     plan = make_plan(settings, trainer, corpus, int(devices) * trainer["num_nodes"], step=0, tokens=0)
     return plan.steps * plan.step_tokens
 

@@ -7,9 +7,8 @@ from tempfile import TemporaryDirectory
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lm_lightning.batch_decoding import textless_ids
+from lm_lightning.decoding import Decoder, textless_ids
 from lm_lightning.errors import UserError, require
-from lm_lightning.generation import Decoder
 from lm_lightning.hf.model import LmLightningConfig, LmLightningForCausalLM
 from lm_lightning.hf.native_tokenizer import native_tokenizer
 from lm_lightning.hf.tokenizer import LmLightningTokenizer

@@ -9,10 +9,9 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from lm_lightning import storage
-from lm_lightning.batch_decoding import BatchDecoder
 from lm_lightning.checkpoint import rebuild
+from lm_lightning.decoding import BatchDecoder, Decoder
 from lm_lightning.errors import require
-from lm_lightning.generation import Decoder
 from lm_lightning.models import LanguageModel
 
 

@@ -136,6 +136,13 @@ class Resident(L.Callback):
                 print(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize(), file=file)
 
 
+class NoWaiting(L.Callback):
+    """Makes CUDA raise if the host waits for it during the second and third steps."""
+
+    def on_train_batch_start(self, trainer, *_):
+        torch.cuda.set_sync_debug_mode("error" if trainer.global_step in (1, 2) else "default")
+
+
 class ScaledHalf(MixedPrecision):
     """float16 with a loss scaler, which Lightning would not choose on a CPU."""
 

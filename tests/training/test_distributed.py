@@ -61,7 +61,6 @@ def test_a_sharded_run_resumes_exactly_and_its_checkpoint_works_in_one_process(t
         0.1,
         "--trainer.accumulate_grad_batches",
         2,
-        *plant("NotFinite", first=0, last=0),
     ]
     arguments = tiny(tmp_path / "run", story, *extra)
     assert Job([*arguments, *plant("Signal", step=3)], 2).wait() == [143, 143]

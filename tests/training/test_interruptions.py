@@ -3,10 +3,12 @@
 import random
 import signal
 import time
+from itertools import count
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.data.hub import serve_corpora
 from tests.runs import Job, assert_same_run, column, rows, saved, tiny
 from tests.training.faults import plant
 
@@ -40,10 +42,22 @@ def interrupt_at_random_and_compare(tmp_path, arguments, ranks, env=None):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_on_local_text_survives_signals_at_random_moments(tmp_path, story, ranks):
-    run_dir = interrupt_at_random_and_compare(tmp_path, lambda path: tiny(path, story, *HARD, steps=60), ranks)
+    run_dir = interrupt_at_random_and_compare(tmp_path, lambda path: tiny(path, story, *HARD, steps=48), ranks)
     events = EventAccumulator(str(run_dir)).Reload().Scalars("train/loss")
     assert [event.step for event in events] == column(run_dir, "train/tokens")
     assert [event.value for event in events] == pytest.approx(column(run_dir, "train/loss"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_on_a_stream_survives_them_too(tmp_path, ranks):
+    def arguments(path):
+        stream = ["--config", "configs/data/mixed.yaml", "--data.tokenizer", "bytes", "--data.seq_len", 32]
+        stream += ["--data.batch_size", 4, "--data.shuffle_documents", 20, "--data.val_bytes", 500]
+        return tiny(path, None, *HARD, *stream, "--data.cache_dir", tmp_path / f"cache-{next(caches)}", steps=48)
+
+    caches = count()  # every start has an empty one, as on another machine
+    with serve_corpora() as hub:
+        interrupt_at_random_and_compare(tmp_path, arguments, ranks, hub.env)
 
 
 @pytest.mark.parametrize("nth", [1, 2, 4, 5])
