@@ -1,4 +1,4 @@
-"""How soon configs/speedrun.yaml matches nanoGPT's CPU recipe on Tiny Shakespeare, and how far it gets in the same time."""
+"""How soon configs/speedrun.yaml matches nanoGPT's CPU recipe, and how far it gets in that recipe's time."""
 
 import argparse
 import json

@@ -80,7 +80,7 @@ def test_a_converted_checkpoint_fine_tunes(files, flags, text):
         "run",
     ]
     run(["fit", *start, "--data.path", "text.txt", "--data.seq_len", "16", "--trainer.max_steps", "4"])
-    before, after = lm_lightning.load("gclm.ckpt"), lm_lightning.load("run/checkpoints/last.ckpt")
+    before, after = convert(*files, add_bytes=True), lm_lightning.load("run/checkpoints/last.ckpt")
     assert after.tokenizer.fingerprint == before.tokenizer.fingerprint
     assert 0 < (after.head.weight - before.head.weight).abs().max() < 0.1
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from lm_lightning import options
+from lm_lightning import building, options
 from lm_lightning.checkpoint import import_class
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
@@ -67,7 +67,7 @@ def set_terms(files: list[str], overlays: list[str], flags: list[str], budget: d
     parser = options.run_parser("compare", "")
     later = [f"--config={file}" for file in overlays] + flags + _as_flags(budget)
     first = options.parse(parser, [f"--config={files[0]}", *later])
-    corpus = options.build_corpus(first)
+    corpus = building.build_corpus(first)
     corpus.check("fit")
     first.data.init_args.seq_len = corpus.seq_len  # or a trained model would choose its own window
     plan = make_plan(_run_settings(first), first.trainer.as_dict(), corpus, _world_size(first), 0, 0)
@@ -84,7 +84,8 @@ def set_terms(files: list[str], overlays: list[str], flags: list[str], budget: d
         except UserError as error:
             raise UserError(f"{file}: {error}") from error
 
-    shared = {name: value for name, value in _flat(first).items() if name.startswith(("data.", "max_", *SHARED))}
+    equal = ("data.", "max_tokens", "max_seconds", *SHARED)
+    shared = {name: value for name, value in _flat(first).items() if name.startswith(equal)}
     shared |= {"the global batch": plan.global_batch}
     shared |= {"the text's version": " ".join(each.version[:12] for each in corpus.collections)}
     length = f"{first.max_seconds:g} seconds" if first.max_seconds else f"{plan.steps * plan.step_tokens:,} tokens"
@@ -101,8 +102,8 @@ def _entrant(name: str, config: Namespace, parser: options.Parser, common: Corpu
     trained = bool(arguments.get("init_from") or import_class(config.model.class_path).bundled_tokenizer(arguments))
     if trained:
         config.data.init_args.tokenizer = None
-    corpus = options.build_corpus(config)
-    options.build_model(config, corpus)
+    corpus = building.build_corpus(config)
+    building.build_model(config, corpus)
     corpus.summary()  # tokenises a small corpus, so that its first run is neither slower nor larger than the rest
     text = parser.dump(config, skip_unset=False, skip_validation=True)
     same = corpus.tokenizer.fingerprint == common.tokenizer.fingerprint

@@ -116,6 +116,18 @@ def test_extreme_decays_and_large_keys_give_finite_gradients(cls, decay):
 
 
 @pytest.mark.parametrize("cls", [RWKV, RWKV7])
+@pytest.mark.parametrize("autocast", [True, False], ids=["float16 autocast", "bfloat16 weights"])
+def test_low_precision_stays_near_float32(cls, autocast):
+    model, ids = randomised(cls), torch.randint(50, (2, 40))
+    expected = model.objective(ids, ids)[0].item()
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        total = (model if autocast else model.bfloat16()).objective(ids, ids)[0]
+    total.backward()
+    assert total.item() == pytest.approx(expected, rel=0.02)
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.parametrize("cls", [RWKV, RWKV7])
 @torch.no_grad()
 def test_decoding_past_the_window_is_exact_and_its_state_does_not_grow(cls):
     model, ids, cache = randomised(cls, seq_len=8), torch.randint(50, (2, 60)), Cache()

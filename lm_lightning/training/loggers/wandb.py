@@ -72,8 +72,8 @@ class WandbLogger(RunLogger):
         self._bpb: float | None = None
 
     @cached_property
-    def experiment(self) -> Any:
-        """The `wandb.Run`, started on first use."""
+    def _run(self) -> Any:
+        """Started on first use. It is not called `experiment`, which Lightning would read on every rank."""
         import wandb
 
         problem = "as asked" if self._offline else login_problem()
@@ -96,7 +96,8 @@ class WandbLogger(RunLogger):
         import wandb
 
         given = wandb.setup(wandb.Settings(silent=True)).settings  # the environment's, a sweep agent's among them
-        options = self._options | {"project": self._options["project"] or given.project or "lm-lightning"}
+        options: dict[str, Any] = dict(self._options)
+        options["project"] = options["project"] or given.project or "lm-lightning"
         if given.sweep_id:  # the agent has made the run
             options |= {"project": None, "entity": None, "id": None}
         settings = wandb.Settings(
@@ -108,7 +109,7 @@ class WandbLogger(RunLogger):
     def open(self, folder: RunFolder, step: int, tokens: int) -> None:
         name = self._options["name"] or folder.path.resolve().name
         self._options |= {"id": folder.run_id, "name": name, "dir": folder.path.resolve(), "job_type": "fit"}
-        self._marker, run = folder.path / "wandb.json", self.experiment
+        self._marker, run = folder.path / "wandb.json", self._run
         self._id = folder.run_id
         if self._marker.exists():
             self._recall(self._marker)
@@ -154,7 +155,7 @@ class WandbLogger(RunLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        self.experiment.config.update(_as_flags(dict(params)), allow_val_change=True)
+        self._run.config.update(_as_flags(dict(params)), allow_val_change=True)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -190,22 +191,22 @@ class WandbLogger(RunLogger):
     @rank_zero_only
     def save(self) -> None:
         if self._row and self._index > self._sent:  # values that came too late for their row wait for the next
-            self.experiment.log(self._row, step=self._index, commit=True)
+            self._run.log(self._row, step=self._index, commit=True)
             self._row, self._sent = {}, self._index
 
     def log_checkpoint(self, path: Path, step: int, *, best: bool) -> None:
         import wandb
 
         if best:
-            self.experiment.summary.update({"best/val/bpb": self._bpb, "best/step": step})
+            self._run.summary.update({"best/val/bpb": self._bpb, "best/step": step})
         if self._checkpoints == "all" or (best and self._checkpoints == "best"):
-            artifact = wandb.Artifact(f"model-{self.experiment.id}", "model", metadata={"step": step})
+            artifact = wandb.Artifact(f"model-{self._run.id}", "model", metadata={"step": step})
             artifact.add_file(str(path), "model.ckpt", skip_cache=True)  # copies it, so training may replace it
-            self.experiment.log_artifact(artifact, aliases=[f"step-{step}"] + ["best"] * best)
+            self._run.log_artifact(artifact, aliases=[f"step-{step}"] + ["best"] * best)
 
     def close(self, results: dict[str, Any] | None) -> None:
         self.save()
-        if (run := vars(self).pop("experiment", None)) and not run.disabled:
+        if (run := vars(self).pop("_run", None)) and not run.disabled:
             run.summary.update(results or {})
             command = _sync_command(run)
             try:

@@ -11,7 +11,7 @@ WHOLE, LAST_PIECE = 1, 4
 
 def read_records(path: Path) -> Iterator[Any]:
     """Up to the first record that a kill has cut short."""
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     with path.open("rb") as file:
         at, pieces = HEADER, b""  # the file's own header is as long as a record's

@@ -184,6 +184,16 @@ def test_disabled_mode_writes_no_run(env, tmp_path):
     assert not OfflineRun(tmp_path / "run").files
 
 
+def test_the_other_ranks_start_no_run(env, tmp_path):
+    env.setattr(L.pytorch.utilities.rank_zero_only, "rank", 1)
+    logger = WandbLogger()
+    getattr(logger, "experiment", None)  # as Lightning does before `setup`
+    logger.log_hyperparams({"a": 1})
+    logger.log_metrics({"val/bpb": 2.0}, 1)
+    logger.finalize("success")
+    assert not OfflineRun(tmp_path).files
+
+
 def test_a_value_that_comes_late_for_its_row_is_not_dropped(env, tmp_path):
     logger = opened(tmp_path)
     logger.log_metrics({"val/bpb": 2.0}, 3)
