@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lm_lightning import building, checkpoint, data, options, storage
 from lm_lightning.__main__ import COMMANDS
-from lm_lightning.errors import require
+from lm_lightning.errors import UserError, require
 from lm_lightning.training import resume
 from lm_lightning.training.evaluate import evaluate
 from lm_lightning.training.fit import Fit, SmallerBatch, training_trainer
@@ -135,7 +135,8 @@ class CLI(LightningCLI):
         else:
             saved, self.saved = self.saved or storage.read_checkpoint(path), None
             model = checkpoint.restore(saved, path, self._class_for(saved[storage.KEY]["class_path"]))
-            require(model.tokenizer, f"{path} has no tokenizer, so it cannot score text")
+            if model.tokenizer is None:
+                raise UserError(f"{path} has no tokenizer, so it cannot score text")
             corpus = building.build_corpus(self.config)
             if self.own_corpus and self.typed.isdisjoint({"data.path", "data.revision", "data.sources"}):
                 corpus.pin(saved[type(corpus).__qualname__])  # a later revision may hold out what was trained on

@@ -61,7 +61,7 @@ class TextMetrics(Metric):
         groups = {"": self.sums.sum(0)}
         if len(self.sources) > 1:
             groups |= {f"{name}/": sums for name, sums in zip(self.sources, self.sums, strict=True)}
-        results = {}
+        results: dict[str, float] = {}
         for prefix, sums in groups.items():
             values = _ratios(*sums.tolist()) | {"tokens": int(sums[1]), "bytes": int(sums[3])}
             results |= {prefix + key: value for key, value in values.items()}

@@ -24,7 +24,8 @@ class Parser(LightningArgumentParser):
     """Says what is wrong in a line, where the stock parser prints every option that it has."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"allow_abbrev": False})  # an abbreviation breaks when an option is added
+        kwargs["allow_abbrev"] = False  # an abbreviation breaks when an option is added
+        super().__init__(*args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:  # jsonargparse is trying out one type of a union

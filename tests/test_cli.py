@@ -200,6 +200,13 @@ def test_every_run_config_takes_every_data_overlay(config):
         assert overlay.stem == "local" or "mine.txt" not in [source.path for source in corpus.sources()]
 
 
+@pytest.mark.parametrize("config", [path for path in RUN_CONFIGS if path.stem != "pretrained"], ids=lambda p: p.stem)
+def test_every_run_config_trains(config, tmp_path, story):
+    small = ["--data.path", story, "--data.tokenizer", "bytes", "--data.seq_len", 32, "--global_batch_size", 2]
+    run("fit", "--config", config, *small, "--trainer.max_steps", 2, "--sample_tokens", 2, "--run_dir", tmp_path)
+    assert result(tmp_path)["step"] == 2 and math.isfinite(result(tmp_path)["val/bpb"])
+
+
 def test_the_peak_is_known_only_for_listed_cards_in_16_bits():
     assert peak_flops("NVIDIA A100-SXM4-80GB", "bf16-mixed") == 312e12
     assert peak_flops("NVIDIA H100 PCIe", "bf16-mixed") < peak_flops("NVIDIA H100 80GB HBM3", "bf16-mixed")

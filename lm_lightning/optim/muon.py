@@ -34,11 +34,11 @@ def orthogonalize(x: Tensor, steps: int = 5) -> Tensor:
 def _orthogonalize_wide(x: Tensor, steps: int) -> Tensor:
     """The same iteration on the small Gram matrix alone: each step is x <- P x, so gram <- P gram P."""
     a, b, c = NEWTON_SCHULZ
-    gram, product = x @ x.mT, None
+    gram = product = x @ x.mT
     for step in range(steps):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else factor @ product
+        product = factor @ product if step else factor
         if step < steps - 1:
             gram = factor @ gram @ factor
     return product @ x

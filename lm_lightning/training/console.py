@@ -116,7 +116,7 @@ class Progress(L.Callback):
             print(", ".join(filter(None, [f"step {step}/{model.total_steps}", status, f"{left} left"])), flush=True)
             self._shown = now
 
-    def on_validation_start(self, trainer: L.Trainer, _: Any) -> None:
+    def on_validation_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         if trainer.is_global_zero:
             batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
             total = sum(batches) if isinstance(batches, list) else batches
@@ -126,16 +126,16 @@ class Progress(L.Callback):
         if self._scoring is not None:
             self._scoring.update()
 
-    def on_validation_end(self, trainer: L.Trainer, model: Any) -> None:
+    def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
         if self._scoring is not None:
             self._scoring.close()
         if trainer.is_global_zero and self.enabled and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            tqdm.write(f"step {trainer.global_step}: validation {describe_scores(model.results, 'val')}")
+            tqdm.write(f"step {trainer.global_step}: validation {describe_scores(pl_module.results, 'val')}")
             sys.stdout.flush()
 
     on_test_start, on_test_batch_end, on_test_end = on_validation_start, on_validation_batch_end, on_validation_end
 
-    def on_train_end(self, *_: Any) -> None:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
         for bar in (self._scoring, self._bar):
             if bar is not None:
                 bar.close()

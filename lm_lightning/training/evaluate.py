@@ -14,14 +14,14 @@ def evaluate(command: str, model: LanguageModel, corpus: Corpus, options: dict[s
     """Scores in float32 unless another precision was asked for."""
     trainer = build_trainer(options, [])
     trainer.callbacks.append(console.Progress(options["enable_progress_bar"] is not False))  # type: ignore[attr-defined]
-    split, prefix = ("test", "test") if command == "test" else ("validation", "val")
+    prefix = "test" if command == "test" else "val"
     if trainer.is_global_zero:
         console.show(Model=console.describe_model(model), Device=console.describe_devices(trainer))
     results = None
     try:
         getattr(trainer, command)(model, datamodule=corpus, verbose=False)
         results = {key: value for key, value in model.results.items() if "/position/" not in key}
-        results |= corpus.report(split)
+        results |= corpus.report("test" if command == "test" else "validation")
     finally:
         for logger in run_loggers(trainer):
             logger.close(results)

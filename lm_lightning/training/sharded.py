@@ -25,7 +25,7 @@ class Sharded(ModelParallelStrategy):
     def setup(self, trainer: L.Trainer) -> None:
         from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-        model: Any = self.precision_plugin.convert_module(self.lightning_module)
+        model: Any = self.precision_plugin.convert_module(trainer.lightning_module)
         for module in (*model.blocks, model):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
         for method in ("training_step", "validation_step", "test_step"):  # Lightning never calls `forward`
@@ -48,6 +48,7 @@ class Sharded(ModelParallelStrategy):
         optimizer.load_state_dict(saved)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
         return self._gathered(self.lightning_module.state_dict())
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -39,9 +39,9 @@ class StepTimer(Timer):
         if trainer.global_step:
             self._check_time_remaining(trainer)
 
-    def on_train_batch_end(self, trainer: L.Trainer, model: Any, *args: Any, **kwargs: Any) -> None:
-        if not model.totals.step:
-            super().on_train_batch_end(trainer, model, *args, **kwargs)
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if not pl_module.totals.step:
+            super().on_train_batch_end(trainer, pl_module, *args, **kwargs)
 
 
 def as_list(value: Any) -> list[Any]:

@@ -84,6 +84,12 @@ def test_inductor_with_activation_checkpointing_gives_the_same_gradients(monkeyp
     assert_close(loss_and_gradients(fast), loss_and_gradients(ready("GPT")), rtol=1e-4, atol=1e-5)
 
 
+def test_without_a_compiler_the_model_says_so_and_trains_uncompiled(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert_close(loss_and_gradients(ready("GPT", compile=True)), loss_and_gradients(ready("GPT")), rtol=0, atol=0)
+    assert "no-such-compiler" in caplog.text and "uncompiled" in caplog.text
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @every_architecture
 def test_a_gpu_gives_the_same_gradients(name):

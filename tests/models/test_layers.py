@@ -16,18 +16,17 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("adjacent", [True, False])
 @pytest.mark.parametrize(("head_dim", "size"), [(8, 8), (8, 4), (7, 4)])
-def test_rotation_turns_each_pair_by_its_angle(adjacent, head_dim, size):
+def test_rotation_turns_each_pair_by_its_angle(head_dim, size):
     x = torch.randn(2, 5, 3, head_dim)
     expected = x.clone()
     for t in range(5):
         for j in range(size // 2):
-            a, b = (head_dim - size + i for i in ((2 * j, 2 * j + 1) if adjacent else (j, j + size // 2)))
+            a, b = (head_dim - size + i for i in (2 * j, 2 * j + 1))
             angle = (t + 11) * 100 ** (-2 * j / size)
             expected[:, t, :, a] = x[:, t, :, a] * math.cos(angle) - x[:, t, :, b] * math.sin(angle)
             expected[:, t, :, b] = x[:, t, :, b] * math.cos(angle) + x[:, t, :, a] * math.sin(angle)
-    assert_close(rotate(x, rotary_table(11, 5, size, 100, CPU), adjacent=adjacent), expected)
+    assert_close(rotate(x, rotary_table(11, 5, size, 100, CPU)), expected)
 
 
 def test_far_positions_keep_their_angles_in_bfloat16():

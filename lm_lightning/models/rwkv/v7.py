@@ -63,13 +63,14 @@ class TimeMix(nn.Module):
         erased = erased * erased.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
         k = k * torch.addcmul(1 - self.write, rate, self.write)
         state = cache[self].get("state") if cache else None
-        y, state = wkv7(*map(self.heads, (r, log_decay, k, v)), -erased, erased * self.heads(rate), state)
+        heads = self.heads
+        y, state = wkv7(heads(r), heads(log_decay), heads(k), heads(v), -erased, erased * heads(rate), state)
         if cache:
             cache[self]["state"] = state
 
         y = F.layer_norm(y, (self.head_dim,), eps=64e-5)  # with the gain and bias, a GroupNorm of each token
-        y = self.heads(self.head_bias.addcmul(y.flatten(2), self.head_gain))
-        y = y.addcmul(self.heads(r * k * self.bonus).sum(-1, keepdim=True), self.heads(v))
+        y = heads(self.head_bias.addcmul(y.flatten(2), self.head_gain))
+        y = y.addcmul(heads(r * k * self.bonus).sum(-1, keepdim=True), heads(v))
         gate = self.gate_lora(mixed["g"])
         return self.output(y.flatten(2).to(gate.dtype) * gate), v
 

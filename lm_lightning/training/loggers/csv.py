@@ -20,6 +20,10 @@ def _line(cells: Iterable[Any]) -> bytes:
 
 
 class CsvLogger(RunLogger):
+    row: dict[str, Any]  # the last one, which stands in the file from `offset` to `end`
+    offset: int
+    end: int
+
     def open(self, folder: RunFolder, step: int, tokens: int) -> None:
         self.path, self.columns = folder.metrics, ["step"]
         self._rewrite(up_to=step)
@@ -51,7 +55,7 @@ class CsvLogger(RunLogger):
                 yield from reader
 
     def _rewrite(self, up_to: float) -> None:
-        self.row: dict[str, Any] = {}
+        self.row = {}
         rows = (row for row in self._rows() if int(row["step"]) <= up_to)
         row = next(rows, None)  # reads the header, too
         with storage.replacing(self.path) as file:
