@@ -41,6 +41,10 @@ QUICK = {name: Work(w.model, 128, 2, 32, w.sizes | {"width": 64, "layers": 2}) f
 
 
 def ours(work: Work, compiled: bool, device: Any) -> Built:
+    from lm_lightning.training.hardware import keep_freed_memory
+
+    if device.type == "cpu":
+        keep_freed_memory()  # as `fit` does
     model = work.build(compile=compiled)
     model.accelerate(device)
     return model, lambda inputs, targets: model.objective(inputs, targets)[0] / targets.numel()

@@ -16,6 +16,7 @@ from benchmarks.runner import print_header, print_row, spread
 from lm_lightning import building, options
 from lm_lightning.__main__ import run
 from lm_lightning.optim.build import build_optimizer
+from lm_lightning.training.hardware import keep_freed_memory
 
 STEPS = {"gclm": 10, "speedrun": 100}  # a usual step, and the shortest that the project has
 
@@ -46,6 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5, help="timed runs of each, in turn")
     repeats = parser.parse_args().repeats
+    keep_freed_memory()  # for both sides
     print_header("Config", "Steps", "Bare loop, s", "fit, s", "fit / bare", "Waiting for data")
     for name, steps in STEPS.items():
         arguments = ["--config", f"configs/{name}.yaml"]

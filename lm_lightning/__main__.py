@@ -1,6 +1,7 @@
 """Picks the subcommand, imports only what it needs, and turns a user's mistake into a short message."""
 
 import errno
+import gc
 import importlib
 import logging
 import os
@@ -48,6 +49,8 @@ def main() -> None:
     sys.path.append(str(Path.cwd()))  # `python -m` finds a user's own module there; the console script should too
     _show_notices()
     try:
+        if sys.argv[1:2] and sys.argv[1] in COMMANDS and not {"-h", "--help"} & set(sys.argv):
+            _import_libraries()
         run(sys.argv[1:])
     except UserError as error:
         sys.exit(f"error: {error}")
@@ -60,6 +63,14 @@ def main() -> None:
         if error.errno not in DISK_ERRORS:
             raise
         sys.exit(f"error: {error.filename or 'cannot write'}: {error.strerror}. Earlier checkpoints are whole")
+
+
+def _import_libraries() -> None:
+    """Their objects all live until the exit, and the garbage collector would spend seconds searching them."""
+    gc.disable()
+    importlib.import_module("lightning")
+    gc.freeze()
+    gc.enable()
 
 
 def _show_notices() -> None:

@@ -1,16 +1,29 @@
 """GCLM: a language model of local and global convolutions, with no attention."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lm_lightning.errors import require, require_positive
 from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache
 from lm_lightning.ops.conv import causal_conv, causal_fft_conv
+from lm_lightning.ops.feed_forward import gelu_linear
+
+
+def lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Keep only the inputs for the backward pass, of cheap steps that end in a matrix product.
+
+    Recomputation stops once the product has its arguments, so the product itself runs once.
+    """
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return function(*inputs)
 
 
 class LocalConv(nn.Module):
@@ -60,10 +73,11 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        x = x + self.dropout(self.local_conv(x, cache))
+        x = x + self.dropout(self.local_conv(x, cache) if cache else lean(self.local_conv, x, None))
         if self.global_conv is not None:
             x = x + self.dropout(self.global_conv(x, cache))
-        return x + self.dropout(self.down(F.gelu(self.up(self.norm(x)))))
+        inner = lean(lambda h: self.up(self.norm(h)), x)
+        return x + self.dropout(gelu_linear(inner, self.down.weight, self.down.bias))
 
 
 class GCLM(LanguageModel):

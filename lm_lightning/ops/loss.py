@@ -1,5 +1,6 @@
 """The output head and the cross-entropy in one pass, a few rows at a time."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from lm_lightning.batch import IGNORE
 
-# Logits held at once. Large enough for efficient matrix products, and independent of batch, window and vocabulary.
-CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**27}
+CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}  # logits held at once, whatever the batch and window
+MIN_ROWS = 320  # with fewer, the products wait for the weights to be read
+LN2 = math.log(2)
 
 
 class Score(NamedTuple):
@@ -18,7 +20,8 @@ class Score(NamedTuple):
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
-    return max(64, CHUNK_ELEMENTS.get(device.type, 2**25) // vocab_size // 64 * 64)
+    """An odd multiple of 64: aligned, and free of the cache conflicts of a power of two."""
+    return max(MIN_ROWS, (CHUNK_ELEMENTS.get(device.type, 2**25) // vocab_size // 64 | 1) * 64)
 
 
 def chunked_cross_entropy(
@@ -55,49 +58,50 @@ class _ChunkedLoss(torch.autograd.Function):
         z_weight, scale, softcap, rows, dtype, grad_enabled = options
         wants_hidden, wants_weight, wants_bias = (grad_enabled and wanted for wanted in ctx.needs_input_grad[:3])
         x, w = hidden.to(dtype), weight.to(dtype)
-        scored = (targets != IGNORE)[:, None]
-        index = targets[:, None] * scored
-        nats, lse = torch.empty((2, len(x), 1), dtype=torch.float32, device=x.device)
+        scored = targets != IGNORE
+        index = (targets * scored)[None]
+        nats, lse = torch.empty((2, len(x)), dtype=torch.float32, device=x.device)
         d_hidden = torch.empty_like(x) if wants_hidden else None
         d_weight = torch.empty_like(w, dtype=torch.float32) if wants_weight else None
         d_bias = w.new_zeros(len(w), dtype=torch.float32) if wants_bias else None
-        buffer = x.new_empty(min(rows, len(x)), len(w))  # reused, since fresh pages cost more than the softmax
+        buffer = x.new_empty(len(w) * min(rows, len(x)))  # reused, since fresh pages cost more than the softmax
 
         for start in range(0, len(x), rows):
             part = slice(start, start + rows)
-            logits = torch.mm(x[part], w.T, out=buffer[: len(x[part])]).float()
+            # (vocabulary, rows): the other way round, an odd vocabulary misaligns every row and slows the product.
+            logits = torch.mm(w, x[part].T, out=buffer[: len(w) * len(x[part])].view(len(w), -1)).float()
             if bias is not None:
-                logits += bias
+                logits += bias[:, None]
             if scale != 1:
                 logits *= scale
             if softcap:
                 squashed = logits.div_(softcap).tanh_()
                 logits = squashed * softcap
-            chosen = logits.gather(1, index[part])
-            log_p = torch.log_softmax(logits, 1, out=logits)
-            nats[part] = -log_p.gather(1, index[part])
-            lse[part] = chosen + nats[part]
+            top = logits.amax(0) / LN2
+            bits = torch.add(-top, logits, alpha=1 / LN2, out=logits)  # exp2 is up to twice as fast as exp on a CPU
+            chosen = bits.gather(0, index[:, part])[0]
+            total = bits.exp2_().sum(0)
+            nats[part], lse[part] = (total.log2() - chosen) * LN2, (total.log2() + top) * LN2
             if not (wants_hidden or wants_weight or wants_bias):
                 continue
 
-            grad = log_p.exp_()  # d objective / d logits = p (1 + 2 z_weight lse) - onehot
-            if z_weight:
-                grad *= 1 + 2 * z_weight * lse[part]
-            grad.scatter_add_(1, index[part], torch.full_like(chosen, -1))
+            # d objective / d logits = p (1 + 2 z_weight lse) - onehot
+            row_weight = scored[part] * float(scale)
+            grad = bits.mul_((1 + 2 * z_weight * lse[part]) * row_weight / total)
+            grad.scatter_add_(0, index[:, part], -row_weight[None])
             if softcap:
                 grad *= squashed.square_().neg_().add_(1)
-            row_weight = (scored[part] * scale).to(dtype)  # applied to the narrow side of each product
             if d_bias is not None:
-                d_bias.addmv_(grad.T, row_weight[:, 0].float())
+                d_bias += grad.sum(1)
             grad = grad.to(dtype)
             if d_hidden is not None:
-                torch.mm(grad, w, out=d_hidden[part]).mul_(row_weight)
+                torch.mm(grad.T, w, out=d_hidden[part])
             if d_weight is not None and dtype == torch.float32:
-                d_weight.addmm_(grad.T, x[part] * row_weight, beta=1 if start else 0)
+                d_weight.addmm_(grad, x[part], beta=1 if start else 0)
             elif d_weight is not None:
-                (d_weight.add_ if start else d_weight.copy_)(grad.T @ (x[part] * row_weight))
+                (d_weight.add_ if start else d_weight.copy_)(grad @ x[part])
 
-        nats, z = torch.where(scored, nats, 0)[:, 0], torch.where(scored, lse, 0).square().sum()
+        nats, z = torch.where(scored, nats, 0), torch.where(scored, lse, 0).square().sum()
         ctx.grads = (d_hidden, d_weight, d_bias)
         ctx.mark_non_differentiable(nats, z)
         return nats.sum() + z_weight * z, nats, z

@@ -1,6 +1,8 @@
 """What depends on the device: precision, process layout, peak speed and memory."""
 
+import ctypes
 import os
+import platform
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +31,18 @@ def configure_allocator() -> None:
     """Call before the first CUDA allocation. Expandable segments lessen fragmentation; Windows has none."""
     if sys.platform != "win32" and "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of freed tensors.
+
+    By itself it hands large blocks back to the kernel, and each step of training on a CPU faults them in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
 
 
 def training_precision(accelerator: Any) -> str:

@@ -73,6 +73,8 @@ def build_trainer(options: dict[str, Any], loggers: list[Any]) -> L.Trainer:
         trainer = L.Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError, RuntimeError, ImportError) as error:
         raise UserError(f"the trainer's options do not work here: {' '.join(str(error).split())}") from error
+    if trainer.strategy.root_device.type == "cpu":
+        hardware.keep_freed_memory()
     if started_by_rank_zero(trainer):
         end_with_parent()
     return trainer
