@@ -47,6 +47,14 @@ class Parser(LightningArgumentParser):
             guess = difflib.get_close_matches(unknown[1].rpartition(".")[2], known, n=1, cutoff=0.75)
             remedy = f"did you mean --{known[guess[0]]}?" if guess else "see --help"
             return f"{unknown[1]} is not an option{f' of {cls.__name__}' if cls else ''}; {remedy}"
+        expected = re.findall(
+            r"Expected an? (?:<class '|typing\.(?:Literal)?)?(.+?)(?:'>)?(?:\. Got value.*)?$", message, re.M
+        )
+        given = re.search(r"(?:Got|Given) value: (.{,80})", message)
+        if (keys := re.findall(r'Parser key "(.+?)"', message)) and expected and given:
+            kinds = " or ".join(kind for kind in dict.fromkeys(expected) if kind != "NoneType")
+            if kinds:
+                return f"--{'.'.join(keys)} takes {kinds}, not {given[1]!r}"
         lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
         noise = re.compile(r"^(Errors:|Given value type|Subtypes|Expected a <class 'NoneType'>|$)")
         return " ".join(line for line in lines if not noise.match(line))[:400]
@@ -98,9 +106,14 @@ def parse(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
     files = {name: find_config(name) for name in config_files(argv)}
     words, resolved = iter(argv), []
     for word in words:
-        flag, equals, name = word.partition("=")
-        if flag in ("-c", "--config") and (name := name if equals else next(words, "")):
-            resolved += [flag, str(files[name])]
+        flag, equals, value = word.partition("=")
+        if flag in ("-c", "--config") and (value := value if equals else next(words, "")):
+            resolved += [flag, str(files[value])]
+        elif re.fullmatch(r"--model(\.init_args)?\.optim\.\w+", flag) and (
+            value := value if equals else next(words, "")
+        ):
+            owner, _, name = flag.rpartition(".")  # at this depth, jsonargparse turns null into the text "None"
+            resolved += [owner, f'{{"{name}": null}}'] if value == "null" else [f"{flag}={value}"]
         else:
             resolved.append(word)
     layers = [config_keys(name) for name in files]

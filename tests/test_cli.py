@@ -148,7 +148,9 @@ def test_init_from_takes_the_weights_sizes_and_tokenizer_and_resumes_without_the
         (["--data.seqlen", 8], "seqlen is not an option.*did you mean.*seq_len"),
         (["--trainer.max_step", 8], "max_step"),
         (["--val_evry", 8], "did you mean --val_every"),
-        (["--model.width", "wide"], "width.*wide"),
+        (["--model.width", "wide"], "^--model.width takes int, not 'wide'$"),
+        (["--model.optim.name", "sgd"], "^--model.optim.name takes .'adamw', .*, not 'sgd'$"),
+        (["--model.optim.clip", "no way"], "^--model.optim.clip takes float, not 'no way'$"),
         (["--model.fft_size", 6], "fft_size"),
         (["--model.optim.lr", -1], "lr must be above 0"),
         (["--model.optim.lr_multipliers", '{"nose": 2}'], "no parameter group 'nose'"),
@@ -205,6 +207,12 @@ def test_every_run_config_trains(config, tmp_path, story):
     small = ["--data.path", story, "--data.tokenizer", "bytes", "--data.seq_len", 32, "--global_batch_size", 2]
     run("fit", "--config", config, *small, "--trainer.max_steps", 2, "--sample_tokens", 2, "--run_dir", tmp_path)
     assert result(tmp_path)["step"] == 2 and math.isfinite(result(tmp_path)["val/bpb"])
+
+
+@pytest.mark.parametrize("flag", [["--model.optim.clip", "null"], ["--model.optim.clip=null"]])
+def test_null_switches_clipping_off_and_keeps_the_other_settings(flag):
+    config = options.parse(options.run_parser("fit", ""), ["-c", "configs/gclm.yaml", "--model.optim.lr", "7", *flag])
+    assert (config.model.init_args.optim.clip, config.model.init_args.optim.lr) == (None, 7)
 
 
 def test_the_peak_is_known_only_for_listed_cards_in_16_bits():

@@ -1,0 +1,27 @@
+# RWKV-4 at the size of the GPT baseline, with a window and a budget for a laptop: a few minutes on two cores.
+model:
+  class_path: lm_lightning.models.RWKV
+  init_args:
+    width: 256
+    layers: 4
+    optim:
+      name: muon
+      lr: 0.003
+      muon_lr: 0.02
+      betas: [0.9, 0.99]
+      lr_multipliers: {decay: 2, bonus: 3}
+      weight_decay: 0.0
+      warmup: 0.03
+      schedule: wsd
+      decay_fraction: 0.6
+data:
+  class_path: lm_lightning.data.LocalText
+  init_args:
+    path: null  # the built-in corpus: Python's own manual and docstrings
+    tokenizer: null  # gpt2
+    reduce_vocab: true
+    seq_len: 256
+    batch_size: 8
+trainer:
+  max_steps: 150
+val_every: 75
