@@ -12,7 +12,10 @@ from pathlib import Path
 from benchmarks.runner import ROOT, print_header, print_row
 
 # For a budget of minutes, where the small model would only repeat the text.
-LONGER = ["--model.width", "96", "--model.layers", "3", "--model.heads", "3", "--model.optim.weight_decay", "0.1"]
+LONGER = (
+    "--model.width 96 --model.layers 3 --model.heads 3 --model.optim.muon_lr 0.02 --model.optim.muon_momentum 0.95 "
+    "--model.optim.betas [0.9,0.99] --model.optim.weight_decay 0.1 --model.optim.lr_multipliers.embedding 10"
+)
 
 
 def timed(*arguments: str) -> tuple[str, float]:
@@ -50,7 +53,7 @@ def main() -> None:
     show("nanoGPT's", theirs, their_process)
     for seed in "012":
         show(f"speedrun, seed {seed}", *speedrun(path, "--seed_everything", seed))
-    show("speedrun, given its time", *speedrun(path, *LONGER, "--max_seconds", str(theirs["perf/train_seconds"])))
+    show("speedrun, given its time", *speedrun(path, *LONGER.split(), "--max_seconds", str(theirs["perf/train_seconds"])))
 
 
 if __name__ == "__main__":

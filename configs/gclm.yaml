@@ -8,8 +8,9 @@ model:
     global_kernel: 256
     optim:
       name: muon
-      lr: 0.003
-      muon_lr: 0.02
+      lr: 0.006
+      muon_lr: 0.08
+      muon_momentum: 0.9
       lr_multipliers: {embedding: 30}
       weight_decay: 0.0
       warmup: 0.03

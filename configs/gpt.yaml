@@ -7,8 +7,9 @@ model:
     heads: 4
     optim:
       name: muon
-      lr: 0.003
-      muon_lr: 0.02
+      lr: 0.006
+      muon_lr: 0.04
+      muon_momentum: 0.9
       lr_multipliers: {embedding: 30}
       weight_decay: 0.0
       warmup: 0.03

@@ -1,5 +1,5 @@
 # RWKV-4 with the sizes and recipe published for TinyRWKVLM (Rusty-R2). A step is 16,384 tokens, so the few that fit
-# in minutes on two cores only show that it runs: raise --trainer.max_steps, or see docs/rwkv.md for a laptop recipe.
+# in minutes on two cores only show that it runs: raise --trainer.max_steps, or see rwkv4.yaml for a laptop recipe.
 model:
   class_path: lm_lightning.models.RWKV
   init_args:

@@ -6,8 +6,9 @@ model:
     layers: 4
     optim:
       name: muon
-      lr: 0.003
-      muon_lr: 0.02
+      lr: 0.006
+      muon_lr: 0.04
+      muon_momentum: 0.9
       betas: [0.9, 0.99]
       lr_multipliers: {decay: 2, bonus: 3}
       weight_decay: 0.0

@@ -7,8 +7,9 @@ model:
     head_dim: 64
     optim:
       name: muon
-      lr: 0.003
+      lr: 0.006
       muon_lr: 0.02
+      muon_momentum: 0.9
       betas: [0.9, 0.99]
       lr_multipliers: {decay: 2}
       weight_decay: 0.0

@@ -9,8 +9,9 @@ model:
     mtp_heads: 0
     optim:
       name: muon
-      lr: 0.003
-      muon_lr: 0.01
+      lr: 0.006
+      muon_lr: 0.02
+      muon_momentum: 0.9
       lr_multipliers: {embedding: 3}
       weight_decay: 0.0
       warmup: 0.03

@@ -4,8 +4,8 @@ method: bayes
 metric: {name: val/bpb, goal: minimize}
 run_cap: 20
 parameters: # any flag of `fit`
-  model.optim.muon_lr: {distribution: log_uniform_values, min: 0.005, max: 0.08}
-  model.optim.lr: {distribution: log_uniform_values, min: 0.0005, max: 0.01}
+  model.optim.muon_lr: {distribution: log_uniform_values, min: 0.01, max: 0.16}
+  model.optim.lr: {distribution: log_uniform_values, min: 0.001, max: 0.02}
   model.layers: {values: [2, 4, 6]}
 # A shell names each trial's folder: the agent expands its own macros only once, before any trial has an id.
 command:
