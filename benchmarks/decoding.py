@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import median
 
 from benchmarks.contenders import QUICK, REFERENCE
-from benchmarks.runner import measure, parse, print_header, print_row, spread
+from benchmarks.runner import finished, measure, parse, print_header, print_row, spread
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -14,7 +14,7 @@ def main(argv: list[str] | None = None) -> None:
     print_header("Work", "Cached, s", "Recomputed, s", "Times as fast", "Early, ms", "Late, ms", "Late / early")
     for name in options.names:
         work = replace((QUICK if options.quick else REFERENCE)[name], batch=1, time=tokens)
-        result = measure(options, "decoding", work=work)
+        (result,) = finished(measure(options, "decoding", [{"work": work}]))
         cached, recomputed = [sum(run) for run in result["cached"]], sum(result["recomputed"])
         ends = slice(tokens // 8), slice(-tokens // 8, None)
         early, late = (1e3 * median(seconds for run in result["cached"] for seconds in run[end]) for end in ends)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import median
 
 from benchmarks.contenders import QUICK, REFERENCE
-from benchmarks.runner import measure, megabytes, parse, print_header, print_row, spread
+from benchmarks.runner import finished, measure, megabytes, parse, print_header, print_row, spread
 
 CASES = {  # name: the size that grows, and the shape that it grows from
     "gclm": ("time", {"batch": 1, "time": 1024}),
@@ -21,8 +21,9 @@ def main(argv: list[str] | None = None) -> None:
         size, shape = CASES[name]
         small = QUICK[name] if options.quick else replace(REFERENCE[name], **shape)
         costs = []
-        for work in (small, replace(small, **{size: 10 * getattr(small, size)})):
-            result = measure(options, "training_steps", work=work, contender="ours", compiled=False)
+        works = small, replace(small, **{size: 10 * getattr(small, size)})
+        jobs = [{"work": work, "contender": "ours", "compiled": False} for work in works]
+        for work, result in zip(works, finished(measure(options, "training_steps", jobs)), strict=True):
             activations = result["added"] - 2 * 4 * result["parameters"]
             costs.append((median(result["seconds"]), activations))
             growth = (f"{now / first:.2f}" for now, first in zip(costs[-1], costs[0], strict=True))

@@ -11,9 +11,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
+READY = "ready for a turn"
 
 
 def parse(argv: list[str] | None, about: str | None, names: Collection[str], **switches: str) -> argparse.Namespace:
@@ -35,17 +37,50 @@ def parse(argv: list[str] | None, about: str | None, names: Collection[str], **s
     return options
 
 
-def measure(options: argparse.Namespace, task: str, python: str | Path = sys.executable, **job: Any) -> dict[str, Any]:
-    """Run a task of `benchmarks.worker` in a new process."""
-    print(task, *(f"{key}={value}" for key, value in job.items()), file=sys.stderr)
-    return run_worker(python, json.dumps(vars(options) | job | {"task": task}, default=asdict))
+def measure(options: argparse.Namespace, task: str, jobs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Run each job in a process of its own. They take turns at their repeats, so a drift in the machine falls on all.
+
+    A job may name its own `task` and `python`. One that fails gives `error` in place of its result.
+    """
+    workers = [Worker({"task": task} | vars(options) | job) for job in jobs]
+    while waiting := [worker for worker in workers if worker.result is None]:
+        for worker in waiting:
+            worker.take_turn()
+    return [worker.result or {} for worker in workers]
 
 
-def run_worker(python: str | Path, job: str) -> dict[str, Any]:
-    done = subprocess.run([python, "-m", "benchmarks.worker", job], cwd=ROOT, capture_output=True, text=True)
-    if done.returncode:
-        raise ChildProcessError(f"the worker ended with code {done.returncode}:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+class Worker:
+    """A `benchmarks.worker` process, which is idle between its turns."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        print(*(job[key] for key in ("task", "work", "contender") if key in job), file=sys.stderr)
+        command = [job.get("python", sys.executable), "-m", "benchmarks.worker", json.dumps(job, default=asdict)]
+        self.process = subprocess.Popen(command, cwd=ROOT, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True, bufsize=1)
+        self.result: dict[str, Any] | None = None
+        self._wait()
+
+    def take_turn(self) -> None:
+        print(file=self.process.stdin, flush=True)
+        self._wait()
+
+    def _wait(self) -> None:
+        lines = []
+        for line in self.process.stdout or ():
+            if line == READY + "\n":
+                return
+            lines.append(line)
+        self.process.communicate()
+        if code := self.process.returncode:
+            self.result = {"error": f"the worker ended with code {code}:\n{''.join(lines)[-2000:]}"}
+        else:
+            self.result = json.loads(next(line for line in reversed(lines) if line.startswith("{")))
+
+
+def finished(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The results, or an exit with their errors."""
+    if errors := [result["error"] for result in results if "error" in result]:
+        sys.exit("\n".join(errors))
+    return results
 
 
 def spread(seconds: Sequence[float]) -> str:

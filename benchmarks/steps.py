@@ -5,7 +5,7 @@ from itertools import product
 from statistics import median
 
 from benchmarks.contenders import QUICK, REFERENCE
-from benchmarks.runner import ROOT, measure, megabytes, parse, print_header, print_row, spread
+from benchmarks.runner import ROOT, finished, measure, megabytes, parse, print_header, print_row, spread
 
 PEERS = {"gclm": ["plain"], "gpt": ["transformers Llama", "litgpt"], "rwkv": ["transformers RWKV"]}
 PYTHONS = {"litgpt": ROOT / ".venv-litgpt" / "bin" / "python"}
@@ -13,25 +13,26 @@ PYTHONS = {"litgpt": ROOT / ".venv-litgpt" / "bin" / "python"}
 
 def main(argv: list[str] | None = None) -> None:
     options = parse(argv, __doc__, REFERENCE, eager="skip the compiled runs, which take most of the time")
-    peak = measure(options, "product_peak")
-    print(f"{peak['machine']}. A large matrix product runs at {peak['flops'] / 1e9:.0f} GFLOP/s.")
-    print("Of peak: 6 x active matrix weights x tokens/s over that rate. Added: the peak less the size after imports.")
+    print("Of peak: 6 x active matrix weights x tokens/s, over the rate of a large matrix product in the same turns.")
+    print("Added: the peak less the size after imports.")
     print_header("Work", "Implementation", "Mode", "Seconds", "Tokens/s", "Of peak", "Peak MB", "Added MB")
-    ratios, failed = [], False
+    ratios, results = [], []
     for name in options.names:
-        work, ours, peers = (QUICK if options.quick else REFERENCE)[name], [], []
+        work, jobs, ours, peers = (QUICK if options.quick else REFERENCE)[name], [], [], []
         for mode, contender in product(["eager", "compiled"][: 2 - options.eager], ["ours", *PEERS.get(name, [])]):
             python = PYTHONS.get(contender, ROOT / sys.executable)
-            if not python.exists():
+            if python.exists():
+                jobs.append({"work": work, "contender": contender, "compiled": mode != "eager", "python": str(python)})
+            else:
                 print_row(work, contender, mode, "not installed: run `make bench`", *[""] * 4)
-                continue
-            job = {"work": work, "contender": contender, "compiled": mode == "compiled"}
-            try:
-                result = measure(options, "training_steps", python, **job)
-            except ChildProcessError as error:  # the rest of a long run is still worth having
-                print(error, file=sys.stderr)
+        peak, *measured = measure(options, "training_steps", [{"task": "product_peak"}, *jobs])
+        finished([peak])
+        print_row("A large product", peak["machine"], "", f"{peak['flops'] / 1e9:.0f} GFLOP/s", *[""] * 4)
+        results += measured
+        for job, result in zip(jobs, measured, strict=True):
+            contender, mode = job["contender"], "compiled" if job["compiled"] else "eager"
+            if "error" in result:  # the rest of a long run is still worth having
                 print_row(work, contender, mode, "failed", *[""] * 4)
-                failed = True
                 continue
             result |= {"name": f"{contender}, {mode}", "rate": work.batch * work.time / median(result["seconds"])}
             (ours if contender == "ours" else peers).append(result)
@@ -46,8 +47,7 @@ def main(argv: list[str] | None = None) -> None:
         print_header("Model", "Fastest peer", "Times as fast", "Share of its peak memory", "Share of its added memory")
     for row in ratios:
         print_row(*row)
-    if failed:
-        sys.exit("Some runs failed: see above.")
+    finished(results)
 
 
 def compare(ours: list[dict], peers: list[dict]) -> list[str]:

@@ -53,7 +53,9 @@ def main() -> None:
     show("nanoGPT's", theirs, their_process)
     for seed in "012":
         show(f"speedrun, seed {seed}", *speedrun(path, "--seed_everything", seed))
-    show("speedrun, given its time", *speedrun(path, *LONGER.split(), "--max_seconds", str(theirs["perf/train_seconds"])))
+    show(
+        "speedrun, given its time", *speedrun(path, *LONGER.split(), "--max_seconds", str(theirs["perf/train_seconds"]))
+    )
 
 
 if __name__ == "__main__":

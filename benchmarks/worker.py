@@ -5,12 +5,22 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from statistics import median
 from typing import Any
 
 import torch
 
 from benchmarks.contenders import CONTENDERS, Work
+from benchmarks.runner import READY
+
+
+def turns(job: dict[str, Any]) -> Iterator[None]:
+    """Wait for the runner before each repeat."""
+    for _ in range(job["repeats"]):
+        print(READY, flush=True)
+        input()
+        yield
 
 
 def timed(function: Callable[[], object], device: torch.device) -> float:
@@ -28,10 +38,10 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def product_peak(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """The best rate of a large matrix product."""
+    """The rate of a large matrix product: the best of five in each turn, and the median of the turns."""
     size = 128 if job["quick"] else 2048 if device.type == "cpu" else 8192
     a, b, out = torch.randn(3, size, size, device=device, dtype=getattr(torch, job["precision"]))
-    seconds = min(timed(lambda: torch.mm(a, b, out=out), device) for _ in range(10))
+    seconds = median(min(timed(lambda: torch.mm(a, b, out=out), device) for _ in range(5)) for _ in turns(job))
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
     return {"flops": 2 * size**3 / seconds, "machine": f"{name}, torch {torch.__version__}, {job['precision']}"}
 
@@ -52,7 +62,8 @@ def training_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
             value = loss(inputs, targets)
         value.backward()
 
-    seconds = [timed(step, device) for _ in range(1 + job["repeats"])][1:]
+    timed(step, device)
+    seconds = [timed(step, device) for _ in turns(job)]
     result = {"seconds": seconds, "peak": peak_bytes(device), "added": peak_bytes(device) - before}
     result["parameters"] = sum(parameter.numel() for parameter in model.parameters())
     if job["contender"] == "ours":
@@ -76,7 +87,7 @@ def decoding(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
                 timed(lambda: ids.append(int(decoder.next_logits(ids[-1:]).argmax())), device) for _ in range(work.time)
             ]
 
-    return {"recomputed": decode(False), "cached": [decode(True) for _ in range(job["repeats"])]}
+    return {"recomputed": decode(False), "cached": [decode(True) for _ in turns(job)]}
 
 
 def perform(job: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,6 @@
 import json
+from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,18 +11,28 @@ from benchmarks import decoding, growth, runner, steps, worker
     ("benchmark", "flags", "rows"), [(steps, ["--eager"], 9 + 3), (decoding, [], 5), (growth, [], 6)]
 )
 def test_each_benchmark_prints_its_table_and_peers_have_our_size(benchmark, flags, rows, monkeypatch, capsys, tmp_path):
-    spawn, parameters = runner.run_worker, {}
+    spawn, parameters = runner.Worker, {}
 
-    def run_worker(python, text):  # a process costs seconds of imports, so only the lightest job gets one
-        job = json.loads(text)
-        result = spawn(python, text) if job.get("contender") == "plain" else worker.perform(job)
-        if "parameters" in result:
-            assert parameters.setdefault(str(job["work"]), result["parameters"]) == result["parameters"]
-        return result
+    def start(job):  # a process costs seconds of imports, so only the lightest job gets one
+        if job.get("contender") == "plain":
+            started = spawn(job)
+            started.take_turn()
+        else:
+            started = SimpleNamespace(result=worker.perform(json.loads(json.dumps(job, default=asdict))))
+        if size := started.result.get("parameters"):
+            assert parameters.setdefault(str(job["work"]), size) == size
+        return started
 
-    monkeypatch.setattr(runner, "run_worker", run_worker)
+    monkeypatch.setattr(runner, "Worker", start)
+    monkeypatch.setattr("builtins.input", lambda: "")
     monkeypatch.setitem(steps.PYTHONS, "litgpt", tmp_path / "absent")
     benchmark.main(["--quick", "--repeats", "1", *flags])
     output = capsys.readouterr().out
     assert sum(line.startswith(("| GCLM", "| GPT", "| RWKV", "| SpikeWhale")) for line in output.splitlines()) == rows
     assert ("not installed" in output) == (benchmark is steps)
+
+
+def test_a_worker_that_fails_ends_the_benchmark_with_its_error():
+    options = runner.parse([], None, [])
+    with pytest.raises(SystemExit, match="no_such_task"):
+        runner.finished(runner.measure(options, "no_such_task", [{}]))
