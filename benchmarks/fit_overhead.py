@@ -45,7 +45,7 @@ def fit(arguments: list[str], steps: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5, help="timed runs of each, in turn")
+    parser.add_argument("--repeats", type=int, default=3, help="timed runs of each, in turn")
     repeats = parser.parse_args().repeats
     keep_freed_memory()  # for both sides
     print_header("Config", "Steps", "Bare loop, s", "fit, s", "fit / bare", "Waiting for data")
