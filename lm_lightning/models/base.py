@@ -18,6 +18,7 @@ from lm_lightning.metrics import TextMetrics, TrainTotals, sum_device
 from lm_lightning.models.acceleration import accelerate, missing_compiler
 from lm_lightning.models.cache import Cache
 from lm_lightning.ops.loss import Score, chunk_rows, chunked_cross_entropy
+from lm_lightning.ops.row_linear import row_linear
 from lm_lightning.optim.build import build_optimizer
 from lm_lightning.optim.gradients import scale_and_clip, skip_unless
 from lm_lightning.optim.schedule import lr_factor
@@ -99,7 +100,9 @@ class LanguageModel(L.LightningModule):
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.head(hidden)
+        head: Any = self.head
+        decoding = hidden.is_cpu and hidden.shape[:-1].numel() == 1 and type(head) is nn.Linear
+        logits = row_linear(hidden, head.weight, head.bias) if decoding else head(hidden)
         if self.logit_scale != 1:
             logits = logits * self.logit_scale
         return self.logit_softcap * torch.tanh(logits / self.logit_softcap) if self.logit_softcap else logits
