@@ -215,6 +215,12 @@ def test_null_switches_clipping_off_and_keeps_the_other_settings(flag):
     assert (config.model.init_args.optim.clip, config.model.init_args.optim.lr) == (None, 7)
 
 
+def test_a_long_scoring_shows_its_progress_in_a_log(trained, monkeypatch, capsys):
+    monkeypatch.setattr("lm_lightning.training.console.LINE_SECONDS", -1)
+    run("validate", "--ckpt_path", trained, "--trainer.limit_val_batches", 2)
+    assert "scoring, batch 1/2\nscoring, batch 2/2\n" in capsys.readouterr().out
+
+
 def test_the_peak_is_known_only_for_listed_cards_in_16_bits():
     assert peak_flops("NVIDIA A100-SXM4-80GB", "bf16-mixed") == 312e12
     assert peak_flops("NVIDIA H100 PCIe", "bf16-mixed") < peak_flops("NVIDIA H100 80GB HBM3", "bf16-mixed")

@@ -121,10 +121,17 @@ class Progress(L.Callback):
             batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
             total = sum(batches) if isinstance(batches, list) else batches
             self._scoring = tqdm(desc="scoring", total=total, unit="batch", **self._options())
+            self._shown = time.monotonic()
 
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        if self._scoring is not None:
-            self._scoring.update()
+    def on_validation_batch_end(
+        self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._scoring is None:
+            return
+        self._scoring.update()
+        if self.enabled and not self.live and time.monotonic() - self._shown > LINE_SECONDS:
+            print(f"scoring, batch {batch_idx + 1}/{self._scoring.total}", flush=True)
+            self._shown = time.monotonic()
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
         if self._scoring is not None:
