@@ -59,7 +59,7 @@ def stop_after(parse):
     return parse_and_stop
 
 
-@pytest.mark.parametrize("words", commands())
+@pytest.mark.parametrize("words", list(commands()))
 def test_a_command_in_the_manual_works(words, here, capsys, caplog):
     words = ["trained/checkpoints/best.ckpt" if re.fullmatch(r"CKPT|.*\.ckpt", word) else word for word in words]
     if re.search(ONLY_PARSED, " ".join(words)):

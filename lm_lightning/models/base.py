@@ -335,9 +335,8 @@ class LanguageModel(L.LightningModule):
         metrics = {f"{prefix}/{key}": value for key, value in self._scores.pop("current").compute().items()}
         if self.trainer.state.fn != "fit":  # `Trainer.validate` returns what goes through `self.log`
             self.results |= metrics
-            self.log_dict({key: float(value) for key, value in metrics.items()}, logger=False)
-            for logger in self.loggers:
-                logger.log_metrics(metrics, step=self.global_step)
+            dtype = torch.float64 if sum_device(self.device) == self.device else torch.float32
+            self.log_dict({key: torch.tensor(value, dtype=dtype) for key, value in metrics.items()})
         elif not self.trainer.sanity_checking:
             self.report(metrics)
 
