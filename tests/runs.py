@@ -8,6 +8,7 @@ import random
 import socket
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -71,9 +72,17 @@ def assert_same_run(run_dir, reference):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that is still free when a job binds it, seconds later.
+
+    It is below those that the system hands out by itself, and each of pytest's workers draws from a share of its own.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    share = range(10_000 + worker, 16_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    for port in random.SystemRandom().sample(share, len(share)):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError(f"no port is free in {share}")
 
 
 def _main(argv, env, log):

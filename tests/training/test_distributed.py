@@ -123,7 +123,8 @@ def test_two_torchrun_nodes_with_separate_caches_train_together(tmp_path, story,
 def test_ctrl_c_reaches_ranks_that_lightning_started(tmp_path, story):
     arguments = tiny(tmp_path / "run", story, "--trainer.devices", 2, *plant("Slow"), steps=100_000)
     command = [sys.executable, "-m", "lm_lightning", *arguments]
-    job = subprocess.Popen(command, cwd=ROOT, start_new_session=True, stderr=subprocess.PIPE, text=True)
+    env = os.environ | {"MASTER_PORT": str(free_port())}
+    job = subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True, stderr=subprocess.PIPE, text=True)
     while job.poll() is None and not (tmp_path / "run/checkpoints/last.ckpt").exists():
         time.sleep(0.05)
     os.killpg(job.pid, signal.SIGINT)
