@@ -20,6 +20,11 @@ def require_positive(**sizes: float | None) -> None:
         require(size is None or size > 0, f"{name} must be above 0, not {size}")
 
 
+def require_fraction(**shares: float) -> None:
+    for name, share in shares.items():
+        require(0 <= share < 1, f"{name} must be from 0 to below 1, not {share}")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

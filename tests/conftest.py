@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the tests run side by side
+if not shutil.which("nvidia-smi"):  # Triton reads this once, when it is imported
+    os.environ["TRITON_INTERPRET"] = "1"
 if SHARED := os.environ.get("LM_LIGHTNING_TEST_DATA"):
     os.environ["TIKTOKEN_CACHE_DIR"] = str(Path(SHARED).resolve() / "data" / "tiktoken_cache")
 

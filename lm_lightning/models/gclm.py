@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lm_lightning.errors import require, require_positive
+from lm_lightning.errors import require, require_fraction, require_positive
 from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache
 from lm_lightning.ops.conv import causal_conv, causal_fft_conv
 from lm_lightning.ops.feed_forward import gelu_linear
+from lm_lightning.ops.modes import is_eager_training
 
 
 def lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
@@ -21,7 +22,7 @@ def lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
 
     Recomputation stops once the product has its arguments, so the product itself runs once.
     """
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if is_eager_training():
         return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
     return function(*inputs)
 
@@ -119,7 +120,7 @@ class GCLM(LanguageModel):
         require_positive(width=width, layers=layers, ffn_width=ffn_width, global_every=global_every)
         require_positive(local_kernel=local_kernel, global_kernel=global_kernel)
         require(positions >= 0, f"positions must be 0 or more, not {positions}")
-        require(0 <= dropout < 1, f"dropout must be from 0 to below 1, not {dropout}")
+        require_fraction(dropout=dropout)
         self.fft_size = 4 << (global_kernel - 1).bit_length() if fft_size is None else fft_size
         require(
             self.fft_size > global_kernel and self.fft_size.bit_count() == 1,

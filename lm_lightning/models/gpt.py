@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_lightning.errors import require, require_positive
+from lm_lightning.errors import require, require_fraction, require_positive
 from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache
 from lm_lightning.models.layers import RMSNorm, causal_attention, rotary_table, rotate, with_past_keys
@@ -110,7 +110,7 @@ class GPT(LanguageModel):
         require(head_dim % 2 == 0, f"head_dim (width / heads, if not given) must be even, not {head_dim}")
         require(activation in ("relu2", "swiglu"), f"activation is relu2 or swiglu, not {activation}")
         require(bigram_rows >= 0, f"bigram_rows must be 0 or more, not {bigram_rows}")
-        require(0 <= dropout < 1, f"dropout must be from 0 to below 1, not {dropout}")
+        require_fraction(dropout=dropout)
         self.heads, self.head_dim, self.rope_theta, self.logit_softcap = heads, head_dim, rope_theta, logit_softcap
 
         self.embedding = nn.Embedding(vocab_size, width)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lm_lightning.ops.modes import product_dtype
+
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Rows ends[e - 1] to ends[e] of x, which is (rows, inputs), times weight[e].T, for each expert e.
@@ -14,8 +16,7 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     weight is (experts, outputs, inputs) and ends is int32. Follows autocast. An expert with no rows gets a zero
     gradient.
     """
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    dtype = product_dtype(x)
     return _grouped_product(x.to(dtype).contiguous(), weight.to(dtype).mT, ends)
 
 

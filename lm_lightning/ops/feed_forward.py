@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lm_lightning.ops.modes import is_eager_training, product_dtype
+
 
 def feed_forward(x: Tensor, up: Tensor, down: Tensor, gated: bool) -> Tensor:
     """down(relu(up x)²), or if `gated` down(silu(gate x) * up x), where the gate is the first half of up's rows."""
-    if _is_eager_training():
+    if is_eager_training():
         return _FeedForward.apply(*_autocast(x.flatten(0, -2), up, down), gated).view(x.shape)
     if gated:
         gate, value = F.linear(x, up).chunk(2, -1)
@@ -19,20 +21,13 @@ def feed_forward(x: Tensor, up: Tensor, down: Tensor, gated: bool) -> Tensor:
 
 
 def gelu_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if _is_eager_training():
+    if is_eager_training():
         return _GeluLinear.apply(*_autocast(x.flatten(0, -2), weight, bias)).unflatten(0, x.shape[:-1])
     return F.linear(F.gelu(x), weight, bias)
 
 
-def _is_eager_training() -> bool:
-    """A compiler makes its own choice of what to keep."""
-    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
-
-
 def _autocast(*tensors: Tensor) -> Iterator[Tensor]:
-    """Autocast does not reach a hand-written backward pass."""
-    device = tensors[0].device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensors[0].dtype
+    dtype = product_dtype(tensors[0])
     return (tensor.to(dtype) for tensor in tensors)
 
 

@@ -4,9 +4,12 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lm_lightning.batch import IGNORE
+from lm_lightning.ops import kernels
+from lm_lightning.ops.modes import product_dtype
 
 CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}  # logits held at once, whatever the batch and window
 MIN_ROWS = 320  # with fewer, the products wait for the weights to be read
@@ -42,9 +45,8 @@ def chunked_cross_entropy(
     and all sums are float32.
     """
     device = hidden.device
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
     rows = rows or chunk_rows(len(weight), device)
-    options = (z_weight, scale, softcap, rows, dtype, torch.is_grad_enabled())
+    options = (z_weight, scale, softcap, rows, product_dtype(weight), torch.is_grad_enabled())
     with torch.autocast(device.type, enabled=False):
         objective, nats, z = _ChunkedLoss.apply(hidden.flatten(0, -2), weight, bias, targets.flatten(), options)
     return Score(objective, nats.view(targets.shape), z)
@@ -57,9 +59,13 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         z_weight, scale, softcap, rows, dtype, grad_enabled = options
         wants_hidden, wants_weight, wants_bias = (grad_enabled and wanted for wanted in ctx.needs_input_grad[:3])
-        x, w = hidden.to(dtype), weight.to(dtype)
-        scored = targets != IGNORE
-        index = (targets * scored)[None]
+        x, w, vocab = hidden.to(dtype), weight.to(dtype), len(weight)
+        if fused := kernels.serve(x):
+            from lm_lightning.ops.kernels.loss import softmax
+
+            if padding := -vocab % 64:  # tensor cores are several times slower on rows that are not aligned
+                w, bias = F.pad(w, (0, 0, 0, padding)), bias if bias is None else F.pad(bias, (0, padding))
+        wants_any = wants_hidden or wants_weight or wants_bias
         nats, lse = torch.empty((2, len(x)), dtype=torch.float32, device=x.device)
         d_hidden = torch.empty_like(x) if wants_hidden else None
         d_weight = torch.empty_like(w, dtype=torch.float32) if wants_weight else None
@@ -68,41 +74,22 @@ class _ChunkedLoss(torch.autograd.Function):
 
         for start in range(0, len(x), rows):
             part = slice(start, start + rows)
-            # (vocabulary, rows): the other way round, an odd vocabulary misaligns every row and slows the product.
-            logits = torch.mm(w, x[part].T, out=buffer[: len(w) * len(x[part])].view(len(w), -1)).float()
-            if bias is not None:
-                logits += bias[:, None]
-            if scale != 1:
-                logits *= scale
-            if softcap:
-                squashed = logits.div_(softcap).tanh_()
-                logits = squashed * softcap
-            top = logits.amax(0) / LN2
-            bits = torch.add(-top, logits, alpha=1 / LN2, out=logits)  # exp2 is up to twice as fast as exp on a CPU
-            chosen = bits.gather(0, index[:, part])[0]
-            total = bits.exp2_().sum(0)
-            nats[part], lse[part] = (total.log2() - chosen) * LN2, (total.log2() + top) * LN2
-            if not (wants_hidden or wants_weight or wants_bias):
-                continue
-
-            # d objective / d logits = p (1 + 2 z_weight lse) - onehot
-            row_weight = scored[part] * float(scale)
-            grad = bits.mul_((1 + 2 * z_weight * lse[part]) * row_weight / total)
-            grad.scatter_add_(0, index[:, part], -row_weight[None])
-            if softcap:
-                grad *= squashed.square_().neg_().add_(1)
+            # (vocabulary, rows). Without padding, it also lies so in memory, where an odd vocabulary misaligns nothing.
+            space = buffer[: len(w) * len(x[part])]
+            logits = torch.mm(w, x[part].T, out=space.view(-1, len(w)).T if fused else space.view(len(w), -1))
+            nats[part], lse[part], grad = (softmax if fused else _softmax)(
+                logits, bias, targets[part], vocab, z_weight, scale, softcap, wants_any
+            )
             if d_bias is not None:
-                d_bias += grad.sum(1)
-            grad = grad.to(dtype)
+                d_bias += grad.sum(1, dtype=torch.float32)
             if d_hidden is not None:
-                torch.mm(grad.T, w, out=d_hidden[part])
-            if d_weight is not None and dtype == torch.float32:
-                d_weight.addmm_(grad, x[part], beta=1 if start else 0)
-            elif d_weight is not None:
-                (d_weight.add_ if start else d_weight.copy_)(grad @ x[part])
+                torch.mm((grad := grad.to(dtype)).T, w, out=d_hidden[part])
+            if d_weight is not None:
+                _add_product(d_weight, grad.to(dtype), x[part], first=not start)
 
+        scored = targets != IGNORE
         nats, z = torch.where(scored, nats, 0), torch.where(scored, lse, 0).square().sum()
-        ctx.grads = (d_hidden, d_weight, d_bias)
+        ctx.grads = (d_hidden, *(grad if grad is None else grad[:vocab] for grad in (d_weight, d_bias)))
         ctx.mark_non_differentiable(nats, z)
         return nats.sum() + z_weight * z, nats, z
 
@@ -112,3 +99,46 @@ class _ChunkedLoss(torch.autograd.Function):
             raise RuntimeError("the chunked loss gives up its gradients in the first backward pass")
         grads, ctx.grads = ctx.grads, None  # scaled in place and let go, so that the head's is never copied
         return *(None if grad is None else grad.float().mul_(upstream) for grad in grads), None, None
+
+
+def _softmax(
+    logits: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    vocab: int,
+    z_weight: float,
+    scale: float,
+    softcap: float | None,
+    gradient: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's nats and logsumexp, and if asked for the gradient of the (vocab, rows) logits, which are used up."""
+    logits, scored = logits.float(), targets != IGNORE
+    index = (targets * scored)[None]
+    if bias is not None:
+        logits += bias[:, None]
+    if scale != 1:
+        logits *= scale
+    if softcap:
+        squashed = logits.div_(softcap).tanh_()
+        logits = squashed * softcap
+    top = logits.amax(0) / LN2
+    bits = torch.add(-top, logits, alpha=1 / LN2, out=logits)  # exp2 is up to twice as fast as exp on a CPU
+    chosen = bits.gather(0, index)[0]
+    total = bits.exp2_().sum(0)
+    nats, lse = (total.log2() - chosen) * LN2, (total.log2() + top) * LN2
+    if gradient:  # d objective / d logits = p (1 + 2 z_weight lse) - onehot
+        row_weight = scored * float(scale)
+        bits.mul_((1 + 2 * z_weight * lse) * row_weight / total).scatter_add_(0, index, -row_weight[None])
+        if softcap:
+            bits *= squashed.square_().neg_().add_(1)
+    return nats, lse, bits
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """total += a @ b, or total = a @ b at first. total is float32."""
+    if a.dtype == torch.float32:
+        total.addmm_(a, b, beta=0 if first else 1)
+    elif a.is_cuda and a.element_size() == 2 and kernels.serve(a):  # cuBLAS can write 16-bit products as float32
+        torch.addmm(total, a, b, torch.float32, beta=0 if first else 1, out=total)
+    else:
+        (total.copy_ if first else total.add_)(a @ b)

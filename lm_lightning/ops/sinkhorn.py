@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm_lightning.ops import kernels
+
 
 def sinkhorn(matrices: Tensor, iterations: int, eps: float) -> Tensor:
     """Divide each column of positive matrices by its sum + eps; then `iterations - 1` times the rows, then columns."""
@@ -29,6 +31,10 @@ class _Sinkhorn(torch.autograd.Function):
 
 @torch.library.custom_op("lm_lightning::sinkhorn_iterates", mutates_args=())
 def _iterates(x: Tensor, steps: int, eps: float) -> Tensor:
+    if kernels.serve(x):
+        from lm_lightning.ops.kernels.sinkhorn import iterate
+
+        return iterate(x, steps, eps)
     iterates, floor = x.new_empty(steps, *x.shape), x.new_full((), eps)
     for step, out in enumerate(iterates):
         x = torch.div(x, x.sum(step % 2, keepdim=True).add_(floor), out=out)
@@ -43,6 +49,10 @@ def _(x: Tensor, steps: int, eps: float) -> Tensor:
 @torch.library.custom_op("lm_lightning::sinkhorn_undo", mutates_args=())
 def _undo(upstream: Tensor, iterates: Tensor) -> Tensor:
     """The gradient with respect to the logarithm of the input. In logarithms, each step is a log-softmax."""
+    if kernels.serve(iterates):
+        from lm_lightning.ops.kernels.sinkhorn import undo
+
+        return undo(upstream, iterates)
     d_log = iterates[-1] * upstream
     for step, iterate in reversed(list(enumerate(iterates))):
         d_log.addcmul_(iterate, d_log.sum(step % 2, keepdim=True), value=-1)

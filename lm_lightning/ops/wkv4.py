@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm_lightning.ops import kernels
+
 State = tuple[Tensor, Tensor]  # mean and mass, each (batch, 1, channels)
 
 
@@ -68,6 +70,10 @@ class _WKV(torch.autograd.Function):
 @torch.library.custom_op("lm_lightning::wkv4_log_scan", mutates_args=())
 def _log_scan(start: Tensor, terms: Tensor, decay: Tensor) -> Tensor:
     """x[0] = start and x[t + 1] = logaddexp(x[t] - decay, terms[t]), along axis 1."""
+    if kernels.serve(terms):
+        from lm_lightning.ops.kernels.wkv4 import log_scan
+
+        return log_scan(start, terms, decay)
 
     def solve(x: Tensor, decay: Tensor) -> None:
         if x.shape[1] > 1:
@@ -84,6 +90,10 @@ def _log_scan(start: Tensor, terms: Tensor, decay: Tensor) -> Tensor:
 @torch.library.custom_op("lm_lightning::wkv4_linear_scan", mutates_args=())
 def _linear_scan(start: Tensor, terms: Tensor, links: Tensor, reverse: bool) -> Tensor:
     """x[0] = start and x[t + 1] = links[t] x[t] + terms[t], along axis 1; or the same from the other end."""
+    if kernels.serve(terms):
+        from lm_lightning.ops.kernels.wkv4 import linear_scan
+
+        return linear_scan(start, terms, links, reverse)
 
     def solve(x: Tensor, links: Tensor) -> None:
         if x.shape[1] > 1:

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lm_lightning.ops import kernels
+
 CHUNK = 32  # a chunk's whole decay is divided by: e^(0.607 x 32) at most, well within float32
 
 
@@ -26,8 +28,11 @@ def wkv7(
     dtype = torch.promote_types(v.dtype, torch.float32)
     state = v.new_zeros(batch, heads, size, size, dtype=dtype) if state is None else state
     with torch.autocast(v.device.type, enabled=False):
-        form = _step if time == 1 else _chunked
-        return form(*(x.to(dtype) for x in (r, log_decay, k, v, alpha, beta)), state)
+        inputs = [x.to(dtype) for x in (r, log_decay, k, v, alpha, beta)]
+        if kernels.serve(inputs[0]):
+            y, _, state = _sweep([x.contiguous() for x in inputs], state.contiguous())
+            return y, state
+        return (_step if time == 1 else _chunked)(*inputs, state)
 
 
 def _step(*inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,3 +106,40 @@ def _backward(ctx: Any, d_starts: Tensor, d_state: Tensor) -> tuple[Tensor | Non
 
 
 _affine_scan.register_autograd(_backward, setup_context=_save)
+
+
+@torch.library.custom_op("lm_lightning::wkv7_sweep", mutates_args=())
+def _sweep(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    from lm_lightning.ops.kernels.wkv7 import forward
+
+    return forward(inputs, state)
+
+
+@_sweep.register_fake
+def _(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.empty_like(inputs[0]), torch.empty_like(inputs[0]), torch.empty_like(state)
+
+
+@torch.library.custom_op("lm_lightning::wkv7_sweep_back", mutates_args=())
+def _sweep_back(inputs: list[Tensor], state: Tensor, erased: Tensor, d_y: Tensor, d_last: Tensor) -> list[Tensor]:
+    from lm_lightning.ops.kernels.wkv7 import backward
+
+    return backward(inputs, state, erased, d_y, d_last)
+
+
+@_sweep_back.register_fake
+def _(inputs: list[Tensor], state: Tensor, *_: Tensor) -> list[Tensor]:
+    return [torch.empty_like(x) for x in (*inputs, state)]
+
+
+def _save_sweep(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs[0], inputs[1], output[1])
+
+
+def _sweep_backward(ctx: Any, d_y: Tensor, _: Tensor, d_last: Tensor) -> tuple[list[Tensor], Tensor]:
+    *inputs, state, erased = ctx.saved_tensors
+    *d_inputs, d_state = _sweep_back(inputs, state, erased, d_y.contiguous(), d_last.contiguous())
+    return d_inputs, d_state
+
+
+_sweep.register_autograd(_sweep_backward, setup_context=_save_sweep)

@@ -13,6 +13,7 @@ def problem(vocab=50):
     return tensors, torch.randint(vocab, (3, 37)).masked_fill(torch.rand(3, 37) < 0.3, IGNORE)
 
 
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("rows", [16, 1000])
 @pytest.mark.parametrize(("z_weight", "scale", "softcap"), [(0, 1, None), (0.01, 0.5, 3.0), (0, 40, None)])
 def test_loss_and_gradients_equal_the_plain_formula(rows, z_weight, scale, softcap):
@@ -29,11 +30,19 @@ def test_loss_and_gradients_equal_the_plain_formula(rows, z_weight, scale, softc
     torch.testing.assert_close(torch.autograd.grad(0.3 * score.objective, tensors), wanted, **close)
 
 
+@pytest.mark.usefixtures("either_backend")
+def test_a_vocabulary_of_several_blocks_is_scored_with_no_bias_and_no_gradient():
+    hidden, weight, targets = torch.randn(3, 8), torch.randn(20_001, 8), torch.tensor([0, 9_000, 20_000])
+    wanted = F.cross_entropy(F.linear(hidden.double(), weight.double()), targets, reduction="none")
+    torch.testing.assert_close(chunked_cross_entropy(hidden, weight, None, targets).nats, wanted.float())
+
+
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_states_are_scored_in_float32(dtype):
     (hidden, weight, bias), targets = problem()
     exact = chunked_cross_entropy(hidden, weight, bias, targets)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(hidden.device.type, dtype):
         half = chunked_cross_entropy(hidden.to(dtype), weight, bias, targets, rows=16)
     assert half.nats.dtype == torch.float32
     torch.testing.assert_close(half.objective, exact.objective, rtol=2e-3, atol=0)

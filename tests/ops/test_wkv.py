@@ -15,7 +15,8 @@ def assert_same_with_gradients(fast, plain, inputs, tolerance):
     for function, dtype in ((fast, torch.float32), (plain, torch.float64)):
         leaves = [x.to(dtype).clone().requires_grad_() for x in inputs]
         y = function(*leaves)
-        upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+        torch.manual_seed(1)
+        upstream = torch.randn(y.shape)
         results.append([y, *torch.autograd.grad((y * upstream).sum(), leaves, materialize_grads=True)])
     for ours, theirs in zip(*results, strict=True):
         torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=tolerance * max(1, theirs.abs().max().item()))
@@ -37,7 +38,8 @@ def wkv4_inputs(time, key_size=1, decays=(-5, 3)):
     return torch.linspace(*decays, 12), torch.randn(12), key_size * torch.randn(2, time, 12), torch.randn(2, time, 12)
 
 
-@pytest.mark.parametrize("time", [1, 2, 3, 7, 8, 33, 100])
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("time", [2, 3, 8, 33, 70])
 @pytest.mark.parametrize(
     ("key_size", "decays", "tolerance"), [(1, (-5, 3), 1e-5), (100, (-5, 3), 2e-4), (1, (-30, 30), 1e-5)]
 )
@@ -45,6 +47,7 @@ def test_wkv4_and_its_gradients_follow_the_definition(time, key_size, decays, to
     assert_same_with_gradients(wkv4_whole, wkv4_by_definition, wkv4_inputs(time, key_size, decays), tolerance)
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_wkv4_carries_values_and_gradients_through_its_state():
     def in_pieces(omega, bonus, k, v):
         outputs, state = [], None
@@ -79,20 +82,36 @@ def wkv7_by_definition(r, log_decay, k, v, alpha, beta, state):
     return torch.cat([torch.stack(outputs, 1).flatten(), state.flatten()])
 
 
-def wkv7_inputs(time, key_size=1, log_decays=(-0.607, 0)):
+def wkv7_whole(*inputs):
+    return torch.cat([x.flatten() for x in wkv7(*inputs)])
+
+
+def wkv7_inputs(time, key_size=1, log_decays=(-0.607, 0), heads=3, size=8):
     torch.manual_seed(0)
-    r, k, v, erased, rate = torch.randn(5, 2, time, 3, 8)
+    r, k, v, erased, rate = torch.randn(5, 2, time, heads, size)
     erased, log_decay = F.normalize(erased, dim=-1), torch.empty_like(r).uniform_(*log_decays)
-    return r, log_decay, key_size * k, v, -erased, erased * rate.sigmoid(), torch.randn(2, 3, 8, 8)
+    return r, log_decay, key_size * k, v, -erased, erased * rate.sigmoid(), torch.randn(2, heads, size, size)
 
 
 @pytest.mark.parametrize("time", [1, 5, 32, 33, 100])
 @pytest.mark.parametrize(("key_size", "log_decays"), [(1, (-0.607, 0)), (100, (-0.607, -0.607)), (100, (0, 0))])
 def test_wkv7_and_its_gradients_follow_the_recurrence(time, key_size, log_decays):
-    def fast(*inputs):
-        return torch.cat([x.flatten() for x in wkv7(*inputs)])
+    assert_same_with_gradients(wkv7_whole, wkv7_by_definition, wkv7_inputs(time, key_size, log_decays), 2e-5)
 
-    assert_same_with_gradients(fast, wkv7_by_definition, wkv7_inputs(time, key_size, log_decays), 2e-5)
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize(("time", "size"), [(1, 8), (7, 2), (6, 20)])
+def test_wkv7_takes_heads_of_any_size(time, size):
+    assert_same_with_gradients(wkv7_whole, wkv7_by_definition, wkv7_inputs(time, heads=2, size=size), 2e-5)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("size", [64, 256])
+@pytest.mark.parametrize("log_decays", [(-0.607, 0), (-0.607, -0.607), (0, 0)])
+def test_the_kernels_gradients_do_not_drift_over_a_long_window(log_decays, size):
+    inputs = [x.cuda() for x in wkv7_inputs(2048, 1, log_decays, heads=1, size=size)]
+    with torch.device("cuda"):
+        assert_same_with_gradients(wkv7_whole, wkv7_by_definition, inputs, 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lm_lightning.ops.modes import is_eager_training
+
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """weight * x / sqrt(mean(x²) + eps) over the last dimension, in x's dtype."""
     weight = weight if weight is None else weight.to(x.dtype)
-    if x.is_cpu and x.dtype == torch.float32 and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if x.is_cpu and x.dtype == torch.float32 and is_eager_training():
         with torch.autocast("cpu", enabled=False):
             return _CpuRMSNorm.apply(x, weight, eps)
     return F.rms_norm(x, x.shape[-1:], weight, eps)

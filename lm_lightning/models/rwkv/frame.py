@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_lightning.errors import require
+from lm_lightning.errors import require_fraction
 from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache
 from lm_lightning.models.layers.feed_forward import FeedForward
@@ -73,7 +73,7 @@ class Frame(LanguageModel):
     unlimited_context = True
 
     def assemble(self, width: int, blocks: Iterable[nn.Module], dropout: float) -> None:
-        require(0 <= dropout < 1, f"dropout must be from 0 to below 1, not {dropout}")
+        require_fraction(dropout=dropout)
         self.embedding = nn.Embedding(self.vocab_size, width)
         nn.init.uniform_(self.embedding.weight, -1e-4, 1e-4)  # tiny and then normalised, so it moves quickly at first
         self.input_norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)

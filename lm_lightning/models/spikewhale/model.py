@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm_lightning.batch import IGNORE
-from lm_lightning.errors import require, require_positive
+from lm_lightning.errors import require, require_fraction, require_positive
 from lm_lightning.models.base import Features, LanguageModel
 from lm_lightning.models.cache import Cache
 from lm_lightning.models.layers import RMSNorm, rotary_table
@@ -128,7 +128,7 @@ class SpikeWhale(LanguageModel):
         )
         require(active <= experts or not experts, f"active_experts ({active}) cannot exceed experts ({experts})")
         require(hash_layers <= layers, f"hash_layers ({hash_layers}) cannot exceed layers ({layers})")
-        require(0 <= dropout < 1, f"dropout must be from 0 to below 1, not {dropout}")
+        require_fraction(dropout=dropout)
         self.rope_dim, self.rope_theta, self.streams, self.hash_layers = rope_dim, rope_theta, streams, hash_layers
         self.mtp_weight, self.balance_weight, self.z_loss = mtp_weight, balance_weight, z_loss
         self._attention_width = layers * heads * head_dim

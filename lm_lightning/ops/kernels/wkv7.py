@@ -1,0 +1,202 @@
+"""RWKV-7's recurrence, step by step, with the state in registers. No state is kept for the backward pass.
+
+With e = S α, what a step erases, and D the gradient of the state:
+
+    forward:   e = S α     S <- S diag(w) + e βᵀ + v kᵀ                   y = S r
+    backward:  D += dy rᵀ  dv = D k   de = D β   dk = Dᵀ v   dβ = Dᵀ e    D <- D diag(w) + de αᵀ
+    replay:    dα = Sᵀ de  S as in the forward pass                       dr = Sᵀ dy
+
+Rows of a state evolve apart, and so do its columns once e or de is known. So each sweep either takes a few rows and
+sums over keys, or a few columns and sums over values, and no two programs need to meet.
+
+The decay's gradient needs S and D at once, which run in opposite directions. It comes from the column sums of D * S,
+which change at each step by products of the vectors with their own gradients.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+PART = 16  # rows or columns in a program
+
+
+def forward(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """y, e and the last state. The inputs are r, log_decay, k, v, α and β. All tensors are contiguous."""
+    y, erased, last = torch.empty_like(inputs[0]), torch.empty_like(inputs[0]), torch.empty_like(state)
+    _launch(_forward, *inputs, erased, state, y, last)
+    return y, erased, last
+
+
+def backward(inputs: list[Tensor], state: Tensor, erased: Tensor, d_y: Tensor, d_last: Tensor) -> list[Tensor]:
+    """The gradients of the inputs and of the first state."""
+    d_r, d_log_decay, d_k, d_v, d_alpha, d_beta, d_erased = (torch.empty_like(d_y) for _ in range(7))
+    d_state = torch.empty_like(state)
+    _launch(_backward_rows, *inputs, d_y, d_last, d_v, d_erased, d_state)
+    _launch(_backward_columns, *inputs, erased, d_y, d_erased, d_last, d_k, d_beta)
+    _launch(_replay, *inputs, erased, state, d_y, d_erased, d_state, d_k, d_beta, d_r, d_log_decay, d_alpha)
+    return [d_r, d_log_decay, d_k, d_v, d_alpha, d_beta, d_state]
+
+
+def _launch(sweep: triton.JITFunction, *tensors: Tensor) -> None:
+    batch, time, heads, size = tensors[0].shape
+    whole = triton.next_power_of_2(size)
+    with torch.cuda.device_of(tensors[0]):
+        sweep[batch * heads, triton.cdiv(size, PART)](*tensors, time, heads, size, PART, whole, num_warps=1)
+
+
+@triton.jit
+def _place(
+    time: tl.tensor, heads: tl.constexpr, size: tl.constexpr, part: tl.constexpr, whole: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Where this program's head starts in a sequence and in the states; its own indices, and those it sums over."""
+    head = tl.program_id(0).to(tl.int64)
+    own = tl.program_id(1) * part + tl.arange(0, part)
+    return (head // heads * time * heads + head % heads) * size, head * size * size, own, tl.arange(0, whole)
+
+
+@triton.jit
+def _get(vectors: tl.tensor, at: tl.tensor, index: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    return tl.load(vectors + at + index, index < size, 0)
+
+
+@triton.jit
+def _put(vectors: tl.tensor, at: tl.tensor, index: tl.tensor, size: tl.constexpr, x: tl.tensor) -> None:
+    tl.store(vectors + at + index, x, index < size)
+
+
+@triton.jit
+def _forward(
+    r: tl.tensor,
+    log_decay: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    erased: tl.tensor,
+    state: tl.tensor,
+    y: tl.tensor,
+    last: tl.tensor,
+    time: tl.tensor,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    part: tl.constexpr,
+    whole: tl.constexpr,
+) -> None:
+    first, corner, row, key = _place(time, heads, size, part, whole)
+    cell, inside = corner + row[:, None] * size + key[None, :], (row[:, None] < size) & (key[None, :] < size)
+    s = tl.load(state + cell, inside, 0)
+    for t in tl.range(time, num_stages=4):
+        at = first + t * heads * size
+        e = tl.sum(s * _get(alpha, at, key, size)[None, :], 1)
+        s = s * tl.exp(_get(log_decay, at, key, size))[None, :] + e[:, None] * _get(beta, at, key, size)[None, :]
+        s += _get(v, at, row, size)[:, None] * _get(k, at, key, size)[None, :]
+        _put(y, at, row, size, tl.sum(s * _get(r, at, key, size)[None, :], 1))
+        _put(erased, at, row, size, e)
+    tl.store(last + cell, s, inside)
+
+
+@triton.jit
+def _backward_rows(
+    r: tl.tensor,
+    log_decay: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    d_y: tl.tensor,
+    d_last: tl.tensor,
+    d_v: tl.tensor,
+    d_erased: tl.tensor,
+    d_state: tl.tensor,
+    time: tl.tensor,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    part: tl.constexpr,
+    whole: tl.constexpr,
+) -> None:
+    first, corner, row, key = _place(time, heads, size, part, whole)
+    cell, inside = corner + row[:, None] * size + key[None, :], (row[:, None] < size) & (key[None, :] < size)
+    d = tl.load(d_last + cell, inside, 0)
+    for t in tl.range(time, num_stages=4):
+        at = first + (time - 1 - t) * heads * size
+        d += _get(d_y, at, row, size)[:, None] * _get(r, at, key, size)[None, :]
+        d_e = tl.sum(d * _get(beta, at, key, size)[None, :], 1)
+        _put(d_v, at, row, size, tl.sum(d * _get(k, at, key, size)[None, :], 1))
+        _put(d_erased, at, row, size, d_e)
+        d = d * tl.exp(_get(log_decay, at, key, size))[None, :] + d_e[:, None] * _get(alpha, at, key, size)[None, :]
+    tl.store(d_state + cell, d, inside)
+
+
+@triton.jit
+def _backward_columns(
+    r: tl.tensor,
+    log_decay: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    erased: tl.tensor,
+    d_y: tl.tensor,
+    d_erased: tl.tensor,
+    d_last: tl.tensor,
+    d_k: tl.tensor,
+    d_beta: tl.tensor,
+    time: tl.tensor,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    part: tl.constexpr,
+    whole: tl.constexpr,
+) -> None:
+    first, corner, key, row = _place(time, heads, size, part, whole)
+    cell, inside = corner + row[None, :] * size + key[:, None], (row[None, :] < size) & (key[:, None] < size)
+    d = tl.load(d_last + cell, inside, 0)
+    for t in tl.range(time, num_stages=4):
+        at = first + (time - 1 - t) * heads * size
+        d += _get(r, at, key, size)[:, None] * _get(d_y, at, row, size)[None, :]
+        _put(d_k, at, key, size, tl.sum(d * _get(v, at, row, size)[None, :], 1))
+        _put(d_beta, at, key, size, tl.sum(d * _get(erased, at, row, size)[None, :], 1))
+        d *= tl.exp(_get(log_decay, at, key, size))[:, None]
+        d += _get(alpha, at, key, size)[:, None] * _get(d_erased, at, row, size)[None, :]
+
+
+@triton.jit
+def _replay(
+    r: tl.tensor,
+    log_decay: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    erased: tl.tensor,
+    state: tl.tensor,
+    d_y: tl.tensor,
+    d_erased: tl.tensor,
+    d_state: tl.tensor,
+    d_k: tl.tensor,
+    d_beta: tl.tensor,
+    d_r: tl.tensor,
+    d_log_decay: tl.tensor,
+    d_alpha: tl.tensor,
+    time: tl.tensor,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    part: tl.constexpr,
+    whole: tl.constexpr,
+) -> None:
+    first, corner, key, row = _place(time, heads, size, part, whole)
+    cell, inside = corner + row[None, :] * size + key[:, None], (row[None, :] < size) & (key[:, None] < size)
+    s = tl.load(state + cell, inside, 0)
+    sums = tl.sum(s * tl.load(d_state + cell, inside, 0), 1)
+    for t in tl.range(time, num_stages=4):
+        at = first + t * heads * size
+        beta_t, k_t = _get(beta, at, key, size), _get(k, at, key, size)
+        d_alpha_t = tl.sum(s * _get(d_erased, at, row, size)[None, :], 1)
+        s = s * tl.exp(_get(log_decay, at, key, size))[:, None] + beta_t[:, None] * _get(erased, at, row, size)[None, :]
+        s += k_t[:, None] * _get(v, at, row, size)[None, :]
+        d_r_t = tl.sum(s * _get(d_y, at, row, size)[None, :], 1)
+        sums -= _get(alpha, at, key, size) * d_alpha_t
+        _put(d_log_decay, at, key, size, sums)
+        _put(d_alpha, at, key, size, d_alpha_t)
+        _put(d_r, at, key, size, d_r_t)
+        sums += beta_t * _get(d_beta, at, key, size) + k_t * _get(d_k, at, key, size) - _get(r, at, key, size) * d_r_t
