@@ -1,6 +1,7 @@
 """The implementations that are timed. Each builds a model and a function from (inputs, targets) to its loss.
 
-Libraries are imported inside the builders: a process holds only its own, and litgpt's environment cannot import ours.
+`compiled` is a mode of `torch.compile`, or None. Libraries are imported inside the builders: a process holds only
+its own, and litgpt's environment cannot import ours.
 """
 
 from collections.abc import Callable
@@ -37,37 +38,45 @@ REFERENCE = {
     "rwkv7": Work("RWKV7", 24_000, 8, 512, {"width": 512, "layers": 4}),
     "spikewhale": Work("SpikeWhale", 16_512, 8, 512, {"width": 256, "layers": 4}),
 }
+SMALL = {"width": 768, "layers": 12}  # as GPT-2 small
+LARGE = {
+    "gclm": Work("GCLM", 50_304, 2, 8192, SMALL),
+    "gpt": Work("GPT", 50_304, 16, 1024, SMALL | LLAMA | {"heads": 12}),
+    "rwkv": Work("RWKV", 50_304, 16, 1024, SMALL),
+    "rwkv7": Work("RWKV7", 50_304, 16, 1024, SMALL),
+    "spikewhale": Work("SpikeWhale", 50_304, 16, 1024, SMALL | {"heads": 12, "head_dim": 64}),
+}
 QUICK = {name: Work(w.model, 128, 2, 32, w.sizes | {"width": 64, "layers": 2}) for name, w in REFERENCE.items()}
 
 
-def ours(work: Work, compiled: bool, device: Any) -> Built:
+def ours(work: Work, compiled: str | None, device: Any) -> Built:
     from lm_lightning.training.hardware import keep_freed_memory
 
     if device.type == "cpu":
         keep_freed_memory()  # as `fit` does
-    model = work.build(compile=compiled)
+    model = work.build(compile=compiled or False)
     model.accelerate(device)
     return model, lambda inputs, targets: model.objective(inputs, targets)[0] / targets.numel()
 
 
-def with_full_logits(model: Any, logits: Callable[[Any], Any], compiled: bool) -> Built:
+def with_full_logits(model: Any, logits: Callable[[Any], Any], compiled: str | None) -> Built:
     """A peer is compiled together with its loss, which is where compiling gains it most."""
     import torch
 
     def loss(inputs: Any, targets: Any) -> Any:
         return torch.nn.functional.cross_entropy(logits(inputs).flatten(0, 1).float(), targets.flatten())
 
-    return model, torch.compile(loss, dynamic=False) if compiled else loss
+    return model, torch.compile(loss, mode=compiled, dynamic=False) if compiled else loss
 
 
-def plain_gclm(work: Work, compiled: bool, device: Any) -> Built:
+def plain_gclm(work: Work, compiled: str | None, device: Any) -> Built:
     from benchmarks.plain_gclm import PlainGCLM
 
     model = PlainGCLM(work.vocab_size, work.time, **work.sizes)
     return with_full_logits(model, model, compiled)
 
 
-def from_transformers(kind: str, work: Work, compiled: bool, **settings: Any) -> Built:
+def from_transformers(kind: str, work: Work, compiled: str | None, **settings: Any) -> Built:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings |= {"hidden_size": work.sizes["width"], "num_hidden_layers": work.sizes["layers"]}
@@ -75,12 +84,12 @@ def from_transformers(kind: str, work: Work, compiled: bool, **settings: Any) ->
     return with_full_logits(model, lambda ids: model(ids, use_cache=False).logits, compiled)
 
 
-def transformers_llama(work: Work, compiled: bool, device: Any) -> Built:
+def transformers_llama(work: Work, compiled: str | None, device: Any) -> Built:
     sizes = {"num_attention_heads": work.sizes["heads"], "intermediate_size": 3 * work.sizes["width"]}
     return from_transformers("llama", work, compiled, **sizes)
 
 
-def transformers_rwkv(work: Work, compiled: bool, device: Any) -> Built:
+def transformers_rwkv(work: Work, compiled: str | None, device: Any) -> Built:
     import torch
     from transformers.models.rwkv import modeling_rwkv
 
@@ -89,7 +98,7 @@ def transformers_rwkv(work: Work, compiled: bool, device: Any) -> Built:
     return from_transformers("rwkv", work, compiled, context_length=work.time)
 
 
-def litgpt_llama(work: Work, compiled: bool, device: Any) -> Built:
+def litgpt_llama(work: Work, compiled: str | None, device: Any) -> Built:
     from litgpt import GPT, Config
     from litgpt.utils import chunked_cross_entropy
 

@@ -5,6 +5,7 @@ This process never imports torch: on Linux a child's peak memory starts from its
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Collection, Sequence
@@ -23,7 +24,7 @@ def parse(argv: list[str] | None, about: str | None, names: Collection[str], **s
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)}; all if none")
     parser.add_argument("--quick", action="store_true", help="tiny shapes, to try the benchmark itself")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs of each")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="a GPU if there is one")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if shutil.which("nvidia-smi") else "cpu")
     parser.add_argument("--threads", type=int, help="torch's choice if not given")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32", help="bfloat16 is autocast")
     for name, purpose in switches.items():

@@ -4,33 +4,40 @@ import sys
 from itertools import product
 from statistics import median
 
-from benchmarks.contenders import QUICK, REFERENCE
+from benchmarks.contenders import LARGE, QUICK, REFERENCE
 from benchmarks.runner import ROOT, finished, measure, megabytes, parse, print_header, print_row, spread
 
 PEERS = {"gclm": ["plain"], "gpt": ["transformers Llama", "litgpt"], "rwkv": ["transformers RWKV"]}
+MODES = {"eager": None, "compiled": "default", "CUDA graphs": "reduce-overhead"}
 PYTHONS = {"litgpt": ROOT / ".venv-litgpt" / "bin" / "python"}
 
 
 def main(argv: list[str] | None = None) -> None:
-    options = parse(argv, __doc__, REFERENCE, eager="skip the compiled runs, which take most of the time")
+    eager, large = "skip the compiled runs, which take most of the time", "the sizes of GPT-2 small, for a GPU"
+    options = parse(argv, __doc__, REFERENCE, eager=eager, large=large)
+    works = QUICK if options.quick else LARGE if options.large else REFERENCE
+    modes = list(MODES)[: 1 if options.eager else 3 if options.device == "cuda" else 2]
     print("Of peak: 6 x active matrix weights x tokens/s, over the rate of a large matrix product in the same turns.")
     print("Added: the peak less the size after imports.")
     print_header("Work", "Implementation", "Mode", "Seconds", "Tokens/s", "Of peak", "Peak MB", "Added MB")
     ratios, results = [], []
     for name in options.names:
-        work, jobs, ours, peers = (QUICK if options.quick else REFERENCE)[name], [], [], []
-        for mode, contender in product(["eager", "compiled"][: 2 - options.eager], ["ours", *PEERS.get(name, [])]):
+        work, jobs, ours, peers = works[name], [], [], []
+        # Without its CUDA kernel, which is a download of its own, transformers' RWKV is no fair peer on a GPU.
+        rivals = [] if (name, options.device) == ("rwkv", "cuda") else PEERS.get(name, [])
+        for mode, contender in product(modes, ["ours", *rivals]):
             python = PYTHONS.get(contender, ROOT / sys.executable)
             if python.exists():
-                jobs.append({"work": work, "contender": contender, "compiled": mode != "eager", "python": str(python)})
+                job = {"work": work, "contender": contender, "mode": mode, "compiled": MODES[mode]}
+                jobs.append(job | {"python": str(python)})
             else:
                 print_row(work, contender, mode, "not installed: run `make bench`", *[""] * 4)
         peak, *measured = measure(options, "training_steps", [{"task": "product_peak"}, *jobs])
         finished([peak])
-        print_row("A large product", peak["machine"], "", f"{peak['flops'] / 1e9:.0f} GFLOP/s", *[""] * 4)
+        print_row("A large product", peak["machine"], "", f"{peak['flops'] / 1e9:,.0f} GFLOP/s", *[""] * 4)
         results += measured
         for job, result in zip(jobs, measured, strict=True):
-            contender, mode = job["contender"], "compiled" if job["compiled"] else "eager"
+            contender, mode = job["contender"], job["mode"]
             if "error" in result:  # the rest of a long run is still worth having
                 print_row(work, contender, mode, "failed", *[""] * 4)
                 continue

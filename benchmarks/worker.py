@@ -14,6 +14,8 @@ import torch
 from benchmarks.contenders import CONTENDERS, Work
 from benchmarks.runner import READY
 
+GPU_STEPS = 8  # timed together, so that the host can run ahead as it does in training
+
 
 def turns(job: dict[str, Any]) -> Iterator[None]:
     """Wait for the runner before each repeat."""
@@ -62,8 +64,17 @@ def training_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
             value = loss(inputs, targets)
         value.backward()
 
-    timed(step, device)
-    seconds = [timed(step, device) for _ in turns(job)]
+    def turn() -> float:
+        if device.type == "cpu":
+            return timed(step, device)
+        timed(lambda: [step() for _ in range(3)], device)  # takes its memory back, and at first records CUDA graphs
+        seconds = timed(lambda: [step() for _ in range(GPU_STEPS)], device) / GPU_STEPS
+        model.zero_grad()
+        torch.cuda.empty_cache()  # for the other contenders
+        return seconds
+
+    turn()
+    seconds = [turn() for _ in turns(job)]
     result = {"seconds": seconds, "peak": peak_bytes(device), "added": peak_bytes(device) - before}
     result["parameters"] = sum(parameter.numel() for parameter in model.parameters())
     if job["contender"] == "ours":
@@ -91,7 +102,9 @@ def decoding(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 
 def perform(job: dict[str, Any]) -> dict[str, Any]:
-    device = torch.device(job["device"] or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device(job["device"])
+    if device.type == "cuda" and job["precision"] == "bfloat16":
+        torch.set_float32_matmul_precision("high")  # TF32 for what autocast leaves, as in `fit`
     if job["threads"]:
         torch.set_num_threads(job["threads"])
     return {task.__name__: task for task in (product_peak, training_steps, decoding)}[job["task"]](job, device)

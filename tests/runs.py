@@ -43,7 +43,7 @@ def run(*argv):
 
 
 def saved(run_dir, name="last"):
-    return torch.load(Path(run_dir) / "checkpoints" / f"{name}.ckpt", weights_only=True)
+    return torch.load(Path(run_dir) / "checkpoints" / f"{name}.ckpt", map_location="cpu", weights_only=True)
 
 
 def result(run_dir):

@@ -10,6 +10,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+GRAPH_MODES = ("reduce-overhead", "max-autotune")  # on CUDA, these replay recorded launches
+COMPILE_MODES = ("default", *GRAPH_MODES, "max-autotune-no-cudagraphs")
+
 
 def missing_compiler(device: torch.device) -> str | None:
     """What `torch.compile` needs on this device and cannot find."""
@@ -39,3 +42,13 @@ class _TrainingForward:
 def accelerate(block: nn.Module, *, compile: bool | str, recompute: bool) -> None:
     if compile or recompute:
         block.forward = _TrainingForward(block, compile, recompute)
+
+
+@torch.no_grad()
+def begin_replay(model: nn.Module) -> None:
+    """Call before each forward pass of CUDA graphs, which writes over the gradients that the last pass left."""
+    grads = {parameter: parameter.grad for parameter in model.parameters() if parameter.grad is not None}
+    if grads:
+        for parameter, copy in zip(grads, torch._foreach_mul(list(grads.values()), 1), strict=True):
+            parameter.grad = copy
+    torch.compiler.cudagraph_mark_step_begin()

@@ -15,7 +15,7 @@ from lm_lightning import storage
 from lm_lightning.batch import IGNORE, Batch
 from lm_lightning.errors import require, require_positive
 from lm_lightning.metrics import TextMetrics, TrainTotals, sum_device
-from lm_lightning.models.acceleration import accelerate, missing_compiler
+from lm_lightning.models.acceleration import COMPILE_MODES, GRAPH_MODES, accelerate, begin_replay, missing_compiler
 from lm_lightning.models.cache import Cache
 from lm_lightning.ops.loss import Score, chunk_rows, chunked_cross_entropy
 from lm_lightning.ops.row_linear import row_linear
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 # A micro-batch's summed loss is divided by this, to stay in float16's range. The step's real token count is known
 # only after its last micro-batch on every rank, and replaces it then.
 NOMINAL_TOKENS = 4096
-COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 @dataclass
@@ -192,6 +191,8 @@ class LanguageModel(L.LightningModule):
 
     def objective(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The training loss summed over scored tokens, each token's nats, and the other terms and statistics."""
+        if self._compile in GRAPH_MODES and inputs.is_cuda:
+            begin_replay(self)
         features = self.features(inputs)
         total, nats, z = self.score(features.hidden, targets, self.z_loss)
         tokens = (targets != IGNORE).sum()

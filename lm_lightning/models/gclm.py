@@ -17,14 +17,15 @@ from lm_lightning.ops.feed_forward import gelu_linear
 from lm_lightning.ops.modes import is_eager_training
 
 
-def lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+def lean(function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
     """Keep only the inputs for the backward pass, of cheap steps that end in a matrix product.
 
-    Recomputation stops once the product has its arguments, so the product itself runs once.
+    Recomputation stops once the product has its arguments, so the product itself runs once. Only on a CPU:
+    a GPU would wait for the Python that this takes.
     """
-    if is_eager_training():
-        return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
-    return function(*inputs)
+    if x.is_cpu and is_eager_training():
+        return checkpoint(function, x, *rest, use_reentrant=False, preserve_rng_state=False)
+    return function(x, *rest)
 
 
 class LocalConv(nn.Module):

@@ -13,7 +13,13 @@ def causal_conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor
     (batch, time, channels) is already a channels-last image of height 1, so nothing is transposed in memory.
     """
     channels, taps = kernel.shape
-    image = F.pad(x, (0, 0, taps - 1, 0)).unsqueeze(1).permute(0, 3, 1, 2)  # (batch, channels, 1, time + taps - 1)
+    padded = F.pad(x, (0, 0, taps - 1, 0))
+    if x.is_cuda and torch.compiler.is_compiling() and taps <= 8:  # fused into one kernel, this beats cuDNN's
+        y = padded[:, taps - 1 :] * kernel[:, -1]
+        for tap in range(taps - 1):
+            y = y + padded[:, tap : tap + x.shape[1]] * kernel[:, tap]
+        return y if bias is None else y + bias
+    image = padded.unsqueeze(1).permute(0, 3, 1, 2)  # (batch, channels, 1, time + taps - 1)
     return F.conv2d(image, kernel[:, None, None], bias, groups=channels).permute(0, 2, 3, 1).squeeze(1)
 
 

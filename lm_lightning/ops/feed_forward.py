@@ -13,7 +13,7 @@ from lm_lightning.ops.modes import is_eager_training, product_dtype
 def feed_forward(x: Tensor, up: Tensor, down: Tensor, gated: bool) -> Tensor:
     """down(relu(up x)²), or if `gated` down(silu(gate x) * up x), where the gate is the first half of up's rows."""
     if is_eager_training():
-        return _FeedForward.apply(*_autocast(x.flatten(0, -2), up, down), gated).view(x.shape)
+        return (_SwiGLU if gated else _SquaredRelu).apply(*_autocast(x.flatten(0, -2), up, down)).view(x.shape)
     if gated:
         gate, value = F.linear(x, up).chunk(2, -1)
         return F.linear(F.silu(gate) * value, down)
@@ -46,33 +46,39 @@ class _GeluLinear(torch.autograd.Function):
         return torch.ops.aten.gelu_backward.grad_input(d_active, x, grad_input=d_active), d_weight, grad.sum(0)
 
 
-class _FeedForward(torch.autograd.Function):
+class _SquaredRelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, gated: bool) -> Tensor:
-        inner = x @ up.T
-        if gated:
-            gate, value = inner.chunk(2, 1)
-            active = F.silu(gate).mul_(value)
-        else:
-            active = inner.relu_() * inner
-        ctx.gated = gated
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        inner = (x @ up.T).relu_()
         ctx.save_for_backward(x, up, down, inner)
-        return active @ down.T
+        return (inner * inner) @ down.T
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, up, down, inner = ctx.saved_tensors
-        if ctx.gated:
-            d_inner = torch.empty_like(inner)
-            (gate, value), (d_gate, d_value) = inner.chunk(2, 1), d_inner.chunk(2, 1)
-            swish = torch.ops.aten.silu.out(gate, out=d_value)
-            active = swish * value
-            d_down = grad.T @ active
-            d_active = torch.mm(grad, down, out=active)
-            swish.mul_(d_active)
-            torch.ops.aten.silu_backward.grad_input(d_active.mul_(value), gate, grad_input=d_gate)
-        else:
-            active = inner * inner
-            d_down = grad.T @ active
-            d_inner = torch.mm(grad, 2 * down, out=active).mul_(inner)
-        return d_inner @ up, d_inner.T @ x, d_down, None
+        active = inner * inner
+        d_down = grad.T @ active
+        d_inner = torch.mm(grad, 2 * down, out=active).mul_(inner)
+        return d_inner @ up, d_inner.T @ x, d_down
+
+
+class _SwiGLU(torch.autograd.Function):
+    """The gate and the value have a product each: on halves of one, a GPU's elementwise steps take twice as long."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        gate, value = (x @ half.T for half in up.chunk(2))
+        ctx.save_for_backward(x, up, down, gate, value)
+        return F.silu(gate).mul_(value) @ down.T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, up, down, gate, value = ctx.saved_tensors
+        swish = F.silu(gate)
+        active = swish * value
+        d_down = grad.T @ active
+        d_active = torch.mm(grad, down, out=active)
+        d_value = swish.mul_(d_active)
+        d_gate = torch.ops.aten.silu_backward.grad_input(d_active.mul_(value), gate, grad_input=d_active)
+        to_gate, to_value = up.chunk(2)
+        return (d_gate @ to_gate).addmm_(d_value, to_value), torch.cat([d_gate.T @ x, d_value.T @ x]), d_down

@@ -11,6 +11,18 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor
 
 
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a sharded tensor; any other as it is."""
+    return tensor.to_local() if hasattr(tensor, "device_mesh") else tensor
+
+
+def whole_like(part: Tensor, other: Any) -> Tensor:
+    """The tensor of which every rank has a part, if `other` is sharded."""
+    if not hasattr(other, "device_mesh"):
+        return part
+    return whole(other.from_local(part, other.device_mesh, other.placements, shape=other.shape, stride=other.stride()))
+
+
 def shard_like(tensor: Tensor, other: Any) -> Tensor:
     """This rank's part of a tensor that every rank has whole, if `other` is sharded."""
     if not hasattr(other, "device_mesh"):
@@ -28,7 +40,7 @@ def scale_and_clip(optimizer: torch.optim.Optimizer, scale: Tensor, clip: float 
     norm = whole(torch.nn.utils.get_total_norm(grads)) * scale
     if clip:
         scale = scale * (clip / (norm + 1e-6)).clamp(max=1)
-    torch._foreach_mul_([grad.to_local() if hasattr(grad, "to_local") else grad for grad in grads], scale)
+    torch._foreach_mul_([local(grad) for grad in grads], scale)
     return norm
 
 

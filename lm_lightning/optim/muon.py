@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm_lightning.optim.gradients import shard_like, whole
+from lm_lightning.optim.gradients import local, shard_like, whole_like
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -66,25 +66,31 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def _muon_step(self, group: dict[str, Any]) -> None:
-        # `found_inf` is how a fused optimiser is told, on the device, to skip a step.
-        active = 1 - getattr(self, "found_inf", torch.zeros(()))
         by_shape = defaultdict(list)
         for parameter in group["params"]:
-            if parameter.grad is None:
-                continue
-            state, grad = self.state[parameter], parameter.grad.nan_to_num_(0, 0, 0)
-            if not state:  # Adam's loader expects a step count in every state
-                state.update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))
-            state["momentum"].add_((grad - state["momentum"]).mul_((1 - group["momentum"]) * active))
-            nesterov = whole(grad.lerp(state["momentum"], group["momentum"]))
-            by_shape[parameter.shape[-2:]].append((parameter, nesterov.reshape(-1, *parameter.shape[-2:])))
+            if parameter.grad is not None:
+                by_shape[parameter.shape].append(parameter)
+                if not self.state[parameter]:  # Adam's loader expects a step count in every state
+                    self.state[parameter].update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))
+        # `found_inf` is how a fused optimiser is told, on the device, to skip a step.
+        active = 1 - getattr(self, "found_inf", torch.zeros(()))
+        for parameters in by_shape.values():
+            self._update(parameters, group, active)
 
-        for (rows, columns), members in by_shape.items():
-            parameters, directions = zip(*members, strict=True)
-            with torch.autocast(parameters[0].device.type, enabled=False):
-                updates = orthogonalize(torch.cat(directions)) * active
-            for parameter, update in zip(parameters, updates.split([len(d) for d in directions]), strict=True):
-                if group["weight_decay"]:
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"] * active)
-                update = shard_like(update.reshape(parameter.shape), parameter)
-                parameter.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+    def _update(self, parameters: list[Tensor], group: dict[str, Any], active: Tensor) -> None:
+        """Parameters of one shape go as a stack, so that a GPU gets a few large jobs."""
+        first, momenta = parameters[0], [local(self.state[parameter]["momentum"]) for parameter in parameters]
+        grads, momentum = torch.stack([local(p.grad) for p in parameters]).nan_to_num_(0, 0, 0), torch.stack(momenta)
+        momentum.add_((grads - momentum).mul_((1 - group["momentum"]) * active))
+        torch._foreach_copy_(momenta, momentum.unbind())
+        nesterov = torch.stack([whole_like(part, first) for part in grads.lerp_(momentum, group["momentum"])])
+        del grads, momentum
+
+        rows, columns = first.shape[-2:]
+        with torch.autocast(first.device.type, enabled=False):
+            updates = orthogonalize(nesterov.view(-1, rows, columns)) * active
+        weights = [local(parameter) for parameter in parameters]
+        if group["weight_decay"]:
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"] * active)
+        parts = [local(shard_like(update, first)) for update in nesterov.copy_(updates.reshape(nesterov.shape))]
+        torch._foreach_sub_(weights, parts, alpha=group["lr"] * max(1, rows / columns) ** 0.5)

@@ -26,7 +26,7 @@ def test_each_benchmark_prints_its_table_and_peers_have_our_size(benchmark, flag
     monkeypatch.setattr(runner, "Worker", start)
     monkeypatch.setattr("builtins.input", lambda: "")
     monkeypatch.setitem(steps.PYTHONS, "litgpt", tmp_path / "absent")
-    benchmark.main(["--quick", "--repeats", "1", *flags])
+    benchmark.main(["--quick", "--repeats", "1", "--device", "cpu", *flags])
     output = capsys.readouterr().out
     assert sum(line.startswith(("| GCLM", "| GPT", "| RWKV", "| SpikeWhale")) for line in output.splitlines()) == rows
     assert ("not installed" in output) == (benchmark is steps)

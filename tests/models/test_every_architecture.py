@@ -95,3 +95,12 @@ def test_without_a_compiler_the_model_says_so_and_trains_uncompiled(monkeypatch,
 def test_a_gpu_gives_the_same_gradients(name):
     on_gpu, on_cpu = loss_and_gradients(ready(name, torch.device("cuda"))), loss_and_gradients(ready(name))
     assert_close(on_gpu, on_cpu, rtol=1e-2, atol=1e-3, check_device=False)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@every_architecture
+@torch.no_grad()
+def test_a_gpu_decodes_as_the_cpu_reads_a_whole_window(name):
+    model, cache = ready(name, torch.device("cuda")).eval(), models.Cache()
+    logits = torch.cat([model(piece, cache) for piece in IDS[:, :32].cuda().split([20, 1, 1, 10], 1)], 1)
+    assert_close(logits.cpu(), ready(name).eval()(IDS[:, :32]), rtol=1e-2, atol=1e-2)

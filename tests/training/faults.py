@@ -89,7 +89,7 @@ class SmallMemory(L.Callback):
     def on_train_start(self, trainer, model):
         def allocate(module, args):
             if len(args[0]) > self.fits and trainer.global_step >= self.step and trainer.training:
-                torch.empty(2**58, dtype=torch.uint8)
+                torch.empty(2**58, dtype=torch.uint8, device=model.device)
 
         model.norm.register_forward_pre_hook(allocate)
 

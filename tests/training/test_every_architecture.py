@@ -7,7 +7,7 @@ import torch
 
 from lm_lightning import load
 from tests.models.tiny import TINY
-from tests.runs import Job, column, result, run
+from tests.runs import Job, assert_same_run, column, result, run
 from tests.training.faults import plant
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -77,6 +77,9 @@ def test_mixed_precision_follows_float32(tmp_path, story, losses, name, precisio
         pytest.param(overlay("gpu"), marks=needs_cuda, id="cuda"),
         pytest.param([*overlay("gpu"), "--trainer.precision", "16-mixed"], marks=needs_cuda, id="cuda fp16"),
         pytest.param([*overlay("gpu"), "--model.compile", "true"], marks=needs_cuda, id="cuda compiled"),
+        pytest.param([*overlay("gpu"), "--model.compile", "reduce-overhead"], marks=needs_cuda, id="cuda graphs"),
+        pytest.param([*overlay("gpu"), *overlay("ddp")], marks=needs_cuda, id="cuda ddp"),
+        pytest.param([*overlay("gpu"), *overlay("fsdp")], marks=needs_cuda, id="cuda fsdp"),
         pytest.param(overlay("mps"), marks=needs_mps, id="mps"),
     ],
 )
@@ -89,6 +92,16 @@ def test_a_gpu_follows_the_cpu(tmp_path, story, losses, name, extra):
 def test_two_gpus_follow_the_cpu(tmp_path, story, losses, name, strategy):
     arguments = fit(tmp_path / "run", story, name, *overlay(strategy), "--trainer.accelerator", "cuda")
     assert_follows(Job(arguments, 2).finish(), losses(name), 0.05)
+
+
+@needs_cuda
+def test_a_deterministic_gpu_run_resumes_exactly(tmp_path, story, name):
+    extra = [*overlay("gpu"), "--trainer.deterministic", "true", "--trainer.max_steps", 6]
+    extra += [] if name == "Pretrained" else ["--model.dropout", 0.1]
+    whole, arguments = Job(fit(tmp_path / "whole", story, name, *extra)), fit(tmp_path / "run", story, name, *extra)
+    stopped = Job([*arguments, *plant("Signal", step=2)])
+    assert stopped.wait() == [143], stopped.output
+    assert_same_run(Job(arguments).finish(), whole.finish())
 
 
 @needs_cuda
