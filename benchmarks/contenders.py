@@ -40,11 +40,11 @@ REFERENCE = {
 }
 SMALL = {"width": 768, "layers": 12}  # as GPT-2 small
 LARGE = {
-    "gclm": Work("GCLM", 50_304, 2, 8192, SMALL),
-    "gpt": Work("GPT", 50_304, 16, 1024, SMALL | LLAMA | {"heads": 12}),
-    "rwkv": Work("RWKV", 50_304, 16, 1024, SMALL),
-    "rwkv7": Work("RWKV7", 50_304, 16, 1024, SMALL),
-    "spikewhale": Work("SpikeWhale", 50_304, 16, 1024, SMALL | {"heads": 12, "head_dim": 64}),
+    "gclm": Work("GCLM", 50_304, 1, 8192, SMALL),
+    "gpt": Work("GPT", 50_304, 8, 1024, SMALL | LLAMA | {"heads": 12}),
+    "rwkv": Work("RWKV", 50_304, 8, 1024, SMALL),
+    "rwkv7": Work("RWKV7", 50_304, 8, 1024, SMALL),
+    "spikewhale": Work("SpikeWhale", 50_304, 8, 1024, SMALL | {"heads": 12, "head_dim": 64}),
 }
 QUICK = {name: Work(w.model, 128, 2, 32, w.sizes | {"width": 64, "layers": 2}) for name, w in REFERENCE.items()}
 
