@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -6,18 +7,13 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the tests run side by side
+if not import_module("torch").cuda.is_available():  # torch reads its threads on import, and Triton this
+    os.environ["TRITON_INTERPRET"] = "1"
 if SHARED := os.environ.get("LM_LIGHTNING_TEST_DATA"):
     os.environ["TIKTOKEN_CACHE_DIR"] = str(Path(SHARED).resolve() / "data" / "tiktoken_cache")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
-
-
-def pytest_configure():
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"  # read once, when Triton is imported
 
 
 @pytest.fixture(scope="session")
