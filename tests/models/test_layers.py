@@ -36,12 +36,12 @@ def test_far_positions_keep_their_angles_in_bfloat16():
         assert_close(rotate(x, rotary_table(3001, 4, 8, 1e4, CPU)), expected)
 
 
-@pytest.mark.parametrize("pieces", [[9], [1] * 9, [4, 3, 1, 1]])
+@pytest.mark.parametrize("pieces", [[90], [1] * 90, [4, 3, 1, 50, 1, 31]])
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
 def test_attention_in_cached_pieces_equals_the_formula(pieces, kv_heads):
-    q, (k, v) = torch.randn(2, 9, 4, 8), torch.randn(2, 2, 9, kv_heads, 8)
+    q, (k, v) = torch.randn(2, 90, 4, 8), torch.randn(2, 2, 90, kv_heads, 8)
     shared = torch.arange(4) // (4 // kv_heads)
-    scores = torch.einsum("bthd,bshd->bhts", q, k[:, :, shared]) / 8**0.5 + torch.full((9, 9), -torch.inf).triu(1)
+    scores = torch.einsum("bthd,bshd->bhts", q, k[:, :, shared]) / 8**0.5 + torch.full((90, 90), -torch.inf).triu(1)
     expected = torch.einsum("bhts,bshd->bthd", scores.softmax(-1), v[:, :, shared])
     cache, owner = Cache(), nn.Identity()
     parts = zip(*(x.split(pieces, 1) for x in (q, k, v)), strict=True)

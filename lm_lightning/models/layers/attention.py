@@ -1,5 +1,7 @@
 """Causal grouped-query attention and its key-value cache. Tensors are (batch, time, heads, head_dim)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,11 +13,19 @@ def with_past_keys(cache: Cache | None, module: nn.Module, k: Tensor, v: Tensor)
     """The keys and values of every position so far: those that `module` has in the cache, then these."""
     if cache is None:
         return k, v
-    slot = cache[module]
-    if "keys" in slot:
-        k, v = torch.cat([slot["keys"], k], 1), torch.cat([slot["values"], v], 1)
-    slot.update(keys=k, values=v)
-    return k, v
+    return _appended(cache[module], "keys", k), _appended(cache[module], "values", v)
+
+
+def _appended(slot: dict[str, Any], name: str, new: Tensor) -> Tensor:
+    """The store keeps room ahead, so that a token does not copy all those before it."""
+    store, start = slot.get(name, (new[:, :0], 0))
+    end = start + new.shape[1]
+    if end > store.shape[1] or store.requires_grad:  # a backward pass needs the earlier store as it was
+        store = torch.cat([store[:, :start], new, new.new_empty(len(new), 32 + end // 4, *new.shape[2:])], 1)
+    else:
+        store[:, start:end] = new
+    slot[name] = store, end
+    return store[:, :end]
 
 
 def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
