@@ -1,5 +1,6 @@
 """Picks the subcommand, imports only what it needs, and turns a user's mistake into a short message."""
 
+import atexit
 import errno
 import gc
 import importlib
@@ -70,6 +71,7 @@ def _import_libraries() -> None:
     gc.disable()
     importlib.import_module("lightning")
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's extension would print a list of leaked objects
     gc.enable()
 
 

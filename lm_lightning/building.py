@@ -14,6 +14,8 @@ from lm_lightning.errors import require
 from lm_lightning.models import LanguageModel
 from lm_lightning.models.base import class_path
 from lm_lightning.tokenization import ReducedTokenizer, Tokenizer, load_tokenizer, tokenizer_from_state
+from lm_lightning.training import hardware
+from lm_lightning.training.plan import Plan, make_plan
 from lm_lightning.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -109,6 +111,12 @@ def build_model(
 
 def build_settings(config: Namespace) -> RunSettings:
     return RunSettings(**{field.name: config[field.name] for field in fields(RunSettings)})
+
+
+def build_plan(config: Namespace, corpus: Corpus) -> Plan:
+    """The plan of a fresh run. Devices that are given by number need not be on this machine."""
+    trainer = config.trainer.as_dict()
+    return make_plan(build_settings(config), trainer, corpus, hardware.world_size(trainer), step=0, tokens=0)
 
 
 def _require_same_tokenizer(own: Tokenizer, asked: str | None) -> None:

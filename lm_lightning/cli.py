@@ -87,15 +87,15 @@ class CLI(LightningCLI):
         folder = RunFolder(config.run_dir)
         try:
             while smaller := self._attempt(folder):
-                log.warning("Out of memory: going on with micro-batches of {}, {} to a step.".format(*smaller))
-                config.data.init_args.batch_size, config.trainer.accumulate_grad_batches = smaller
+                for name, value in smaller.items():
+                    config[name.replace("data.", "data.init_args.")] = value
                 gc.collect()
                 torch.cuda.empty_cache()
         finally:
             folder.unlock()
 
-    def _attempt(self, folder: RunFolder) -> tuple[int, int] | None:
-        """Train to the end, or return the micro-batch and accumulation to try next."""
+    def _attempt(self, folder: RunFolder) -> dict[str, int] | None:
+        """Train to the end, or return the options to change for the next try."""
         config = self.config
         settings = building.build_settings(config)
         corpus, trainer_options = building.build_corpus(config), self.trainer_options()
@@ -118,7 +118,8 @@ class CLI(LightningCLI):
         try:
             Fit(trainer, model, corpus, folder, start, settings, trainer_options, plain).run()
         except SmallerBatch as retry:
-            return retry.batch_size, retry.accumulation
+            log.warning(str(retry))
+            return retry.changes
         return None
 
     def evaluate(self) -> None:

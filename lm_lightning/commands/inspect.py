@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from jsonargparse import Namespace
 
 from lm_lightning import building, options, storage
 from lm_lightning.data import Corpus, survey
 from lm_lightning.errors import require
 from lm_lightning.generation import printable
-from lm_lightning.training.plan import make_plan
 
 NAMED_FILES = 5
 SAMPLE_CHARS = 300
@@ -49,14 +47,7 @@ def budget_tokens(config: Namespace, corpus: Corpus) -> int | None:
     """The tokens that `fit` would train on here, or None if the config does not fix them."""
     if all(config[name] == unset for name, unset in options.BUDGETS.items() if name != "max_seconds"):
         return None
-    trainer = config.trainer.as_dict()
-    devices = trainer["devices"]
-    if isinstance(devices, list):
-        devices = len(devices)
-    elif not str(devices).isdecimal():
-        devices = 1 if trainer["accelerator"] == "cpu" else max(1, torch.cuda.device_count())
-    settings = building.build_settings(config)
-    plan = make_plan(settings, trainer, corpus, int(devices) * trainer["num_nodes"], step=0, tokens=0)
+    plan = building.build_plan(config, corpus)
     return plan.steps * plan.step_tokens
 
 

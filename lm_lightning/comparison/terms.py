@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,6 @@ from lm_lightning import building, options
 from lm_lightning.checkpoint import import_class
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
-from lm_lightning.training.plan import make_plan
-from lm_lightning.training.settings import RunSettings
-from lm_lightning.training.trainer import build_trainer
 
 SHARED: tuple[str, ...] = ("global_batch_size", "trainer.accumulate_grad_batches", "trainer.limit_val_batches")
 SHARED += ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision")
@@ -70,7 +67,7 @@ def set_terms(files: list[str], overlays: list[str], flags: list[str], budget: d
     corpus = building.build_corpus(first)
     corpus.check("fit")
     first.data.init_args.seq_len = corpus.seq_len  # or a trained model would choose its own window
-    plan = make_plan(_run_settings(first), first.trainer.as_dict(), corpus, _world_size(first), 0, 0)
+    plan = building.build_plan(first, corpus)
     val_every = TIMED_VAL_EVERY if first.max_seconds else math.ceil(plan.steps / VALIDATIONS)
     common = {name: first[name] for name in SHARED} | {"data": first.data.as_dict(), "val_every": val_every}
     common |= {"keep_checkpoints": 0, "trainer.max_time": None, "trainer.fast_dev_run": False}
@@ -118,12 +115,3 @@ def _flat(config: Namespace) -> dict[str, Any]:
     values = {name.replace(".init_args", ""): value for name, value in config.items() if name != "config"}
     kept = {name: value for name, value in values.items() if not name.startswith(FREE)}
     return json.loads(json.dumps(kept, default=str))
-
-
-def _run_settings(config: Namespace) -> RunSettings:
-    return RunSettings(**{field.name: config[field.name] for field in fields(RunSettings)})
-
-
-def _world_size(config: Namespace) -> int:
-    bare = dict.fromkeys(("callbacks", "logger", "plugins", "profiler")) | {"strategy": "auto"}
-    return build_trainer(config.trainer.as_dict() | bare, []).world_size

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm_lightning.ops.modes import is_eager_training
+
 
 def lerps(start: Tensor, end: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
     """start + weight * (end - start) for each weight, which has an entry for each channel of the last axis."""
@@ -14,7 +16,11 @@ def lerps(start: Tensor, end: Tensor, weights: Sequence[Tensor]) -> Sequence[Ten
 
 def weighted_sums(vectors: Sequence[Tensor], weights: Tensor) -> Sequence[Tensor]:
     """Σ_i weights[i, j] vectors[i] for each j. weights[i, j] broadcasts against a vector."""
-    return _WeightedSums.apply(weights.to(vectors[0].dtype), *vectors)
+    return (_WeightedSums.apply if is_eager_training() else _weighted_sums)(weights.to(vectors[0].dtype), *vectors)
+
+
+def _weighted_sums(weights: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_dot(vectors, column.unbind()) for column in weights.unbind(1))
 
 
 class _Lerps(torch.autograd.Function):
@@ -38,7 +44,7 @@ class _WeightedSums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(weights, *vectors)
-        return tuple(_dot(vectors, column.unbind()) for column in weights.unbind(1))
+        return _weighted_sums(weights, *vectors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:

@@ -127,7 +127,7 @@ def _softmax(
     total = bits.exp2_().sum(0)
     nats, lse = (total.log2() - chosen) * LN2, (total.log2() + top) * LN2
     if gradient:  # d objective / d logits = p (1 + 2 z_weight lse) - onehot
-        row_weight = scored * float(scale)
+        row_weight = scored.float() * scale
         bits.mul_((1 + 2 * z_weight * lse) * row_weight / total).scatter_add_(0, index, -row_weight[None])
         if softcap:
             bits *= squashed.square_().neg_().add_(1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lm_lightning.optim.gradients import local, shard_like, whole_like
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+STACK_ELEMENTS = 2**25  # bounds a step's extra memory, a few copies of a stack, which is never sharded
 
 
 def orthogonalize(x: Tensor, steps: int = 5) -> Tensor:
@@ -74,8 +75,10 @@ class Muon(torch.optim.AdamW):
                     self.state[parameter].update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))
         # `found_inf` is how a fused optimiser is told, on the device, to skip a step.
         active = 1 - getattr(self, "found_inf", torch.zeros(()))
-        for parameters in by_shape.values():
-            self._update(parameters, group, active)
+        for shape, parameters in by_shape.items():
+            count = max(1, STACK_ELEMENTS // shape.numel())
+            for start in range(0, len(parameters), count):
+                self._update(parameters[start : start + count], group, active)
 
     def _update(self, parameters: list[Tensor], group: dict[str, Any], active: Tensor) -> None:
         """Parameters of one shape go as a stack, so that a GPU gets a few large jobs."""

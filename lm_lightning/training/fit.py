@@ -1,6 +1,7 @@
 """One attempt at a run: from a model, a corpus and a starting point to a finished run folder."""
 
 import logging
+import math
 import secrets
 import signal
 from dataclasses import replace
@@ -13,7 +14,7 @@ from lightning.pytorch.plugins import Precision
 
 from lm_lightning import storage
 from lm_lightning.data import Corpus
-from lm_lightning.errors import UserError
+from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.training import console, hardware, internals
 from lm_lightning.training.conductor import Conductor, RunState
@@ -26,17 +27,21 @@ from lm_lightning.training.ranks import Followed, started_by_rank_zero
 from lm_lightning.training.resume import Start
 from lm_lightning.training.samples import Samples
 from lm_lightning.training.settings import RunSettings
+from lm_lightning.training.sharded import Sharded
 from lm_lightning.training.signals import Stopped
 from lm_lightning.training.trainer import as_list, build_trainer
 
 log = logging.getLogger(__name__)
 
+IN_MICRO_BATCHES = ("limit_train_batches", "limit_val_batches", "val_check_interval")  # when they are integers
+
 
 class SmallerBatch(Exception):
-    """Out of memory. The same run fits, perhaps, with this micro-batch and accumulation."""
+    """Out of memory. The same run fits, perhaps, with these options changed."""
 
-    def __init__(self, batch_size: int, accumulation: int) -> None:
-        self.batch_size, self.accumulation = batch_size, accumulation
+    def __init__(self, message: str, changes: dict[str, int]) -> None:
+        super().__init__(message)
+        self.changes = changes
 
 
 def training_trainer(options: dict[str, Any]) -> L.Trainer:
@@ -66,6 +71,11 @@ class Fit:
         config: dict[str, Any],
     ) -> None:
         self.trainer, self.model, self.corpus, self.folder, self.start = trainer, model, corpus, folder, start
+        require(
+            not (isinstance(trainer.strategy, Sharded) and model.optim.name == "adamw8bit"),
+            "8-bit AdamW cannot be sharded: use configs/trainer/ddp.yaml, or another --model.optim.name",
+        )
+        self.options = options
         self.step, self.tokens = (start.step, start.tokens) if start else (0, 0)
         self.plan = plan = make_plan(settings, options, corpus, trainer.world_size, self.step, self.tokens)
         corpus.batch_size, trainer.accumulate_grad_batches = plan.batch_size, plan.accumulation
@@ -167,11 +177,16 @@ class Fit:
                 "out of memory with one window at a time: try --model.activation_checkpointing true, "
                 "a shorter --data.seq_len, or --config configs/trainer/fsdp.yaml on several devices"
             )
-        size = largest_divisor(plan.batch_size * plan.accumulation, plan.batch_size // 2)
-        accumulation = plan.batch_size * plan.accumulation // size
+        counts = {"accumulate_grad_batches": plan.accumulation}
+        counts |= {name: self.options[name] for name in IN_MICRO_BATCHES if isinstance(self.options[name], int)}
+        size = largest_divisor(plan.batch_size * math.gcd(*counts.values()), plan.batch_size // 2)
+        changes = {"data.batch_size": size} | {
+            f"trainer.{name}": n * plan.batch_size // size for name, n in counts.items()
+        }
         if plan.world_size == 1:
-            return SmallerBatch(size, accumulation)
-        return UserError(
-            f"out of memory. The same run takes less with --data.batch_size {size} "
-            f"--trainer.accumulate_grad_batches {accumulation}"
-        )
+            accumulation = changes["trainer.accumulate_grad_batches"]
+            return SmallerBatch(
+                f"Out of memory: going on with micro-batches of {size}, {accumulation} to a step.", changes
+            )
+        flags = " ".join(f"--{name} {value}" for name, value in changes.items())
+        return UserError(f"out of memory. The same run takes less with {flags}")

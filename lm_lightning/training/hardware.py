@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -64,6 +65,17 @@ def launched_layout() -> dict[str, int]:
     ):
         return {"devices": int(env["SLURM_NTASKS_PER_NODE"]), "num_nodes": int(env["SLURM_NNODES"])}
     return {}
+
+
+def world_size(options: dict[str, Any]) -> int:
+    """The number of ranks that a trainer with these options would have."""
+    options = options | (launched_layout() if options["devices"] == "auto" else {})
+    devices = options["devices"]
+    if isinstance(devices, list) or "," in str(devices):
+        devices = len(re.findall(r"\d+", str(devices)))
+    elif not str(devices).isdecimal():
+        devices = 1 if options["accelerator"] == "cpu" else max(1, torch.cuda.device_count())
+    return int(devices) * options["num_nodes"]
 
 
 def device_name(device: torch.device) -> str:

@@ -87,9 +87,11 @@ def _way_back(folder: RunFolder) -> str:
 
 
 def _flatten(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) and not name.endswith("lr_multipliers"):
-        for key, inner in value.items():
-            yield from _flatten(inner, name if key in ("init_args", "dict_kwargs") else f"{name}.{key}")
+    """Each option of a class by its name. An option that is itself a dict stays whole, so that a new key shows."""
+    if isinstance(value, dict) and ("class_path" in value or name == "model.optim"):
+        options = {key: inner for key, inner in value.items() if key not in ("init_args", "dict_kwargs")}
+        for key, inner in (options | value.get("init_args", {}) | value.get("dict_kwargs", {})).items():
+            yield from _flatten(inner, f"{name}.{key}")
     else:
         yield name, value
 

@@ -299,3 +299,23 @@ def test_damaged_weights_are_refused(folder):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:999])
     with pytest.raises(UserError, match=r"The weights of .* cannot be loaded"):
         Pretrained(name=str(folder))
+
+
+def test_an_attention_that_needs_a_gpu_is_kept_and_not_run_while_loading(monkeypatch):
+    def needs_gpu(*_, **__):
+        raise RuntimeError("not on a CPU")
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "needs_gpu", needs_gpu)
+    model = tiny("Pretrained", attn_implementation="needs_gpu")
+    with pytest.raises(RuntimeError, match="not on a CPU"):
+        model(IDS)
+
+
+def test_a_vision_tower_is_frozen_and_all_else_gets_a_gradient():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = LLAMA | {"model_type": "gemma3_text", "head_dim": 8}
+    config = {"model_type": "gemma3", "text_config": text, "vision_config": vision | {"image_size": 64}}
+    model = tiny("Pretrained", config=config | {"mm_tokens_per_image": 4})
+    model.objective(IDS[:, :-1], IDS[:, 1:])[0].backward()
+    for name, parameter in model.named_parameters():
+        assert parameter.requires_grad == (parameter.grad is not None) == ("language_model" in name), name

@@ -46,6 +46,20 @@ def test_muon_follows_torchs_muon_on_matrices_and_its_adamw_on_the_rest():
     torch.testing.assert_close(ours[1], theirs[2])
 
 
+def test_muon_gives_the_same_update_however_it_stacks_the_matrices(monkeypatch):
+    updated = []
+    for elements in (1, 2 * 96, 10**6):
+        monkeypatch.setattr("lm_lightning.optim.muon.STACK_ELEMENTS", elements)
+        torch.manual_seed(0)
+        updated.append([nn.Parameter(torch.randn(8, 12)) for _ in range(5)])
+        optimizer = build_optimizer({"matrix": updated[-1]}, OptimSettings(name="muon"))
+        for _ in range(2):
+            for parameter in updated[-1]:
+                parameter.grad = torch.randn(8, 12)
+            optimizer.step()
+    torch.testing.assert_close(updated[1:], [updated[0]] * 2)
+
+
 def test_groups_get_their_decay_and_their_rate():
     groups = GCLM(20, 16, width=8, layers=1).parameter_groups()
     optimizer = build_optimizer(groups, OptimSettings(lr=1, lr_multipliers={"embedding": 3}))

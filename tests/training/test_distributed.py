@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from lm_lightning import load
+from lm_lightning import UserError, load
 from tests.runs import ROOT, Job, assert_same_run, column, free_port, result, run, saved, tiny
 from tests.training.faults import plant
 
@@ -103,6 +103,12 @@ def test_out_of_memory_on_several_ranks_gives_the_flags(tmp_path, story):
     job = Job(tiny(tmp_path / "run", story, *plant("SmallMemory", fits=2)), 2)
     assert job.wait() == [1, 1]
     assert "--data.batch_size 2 --trainer.accumulate_grad_batches 2" in job.output
+
+
+def test_8_bit_adamw_is_refused_before_sharding(tmp_path, story):
+    with pytest.raises(UserError, match="cannot be sharded"):
+        run(*tiny(tmp_path / "run", story, *FSDP, "--model.optim.name", "adamw8bit"))
+    assert not (tmp_path / "run").exists()
 
 
 def test_two_torchrun_nodes_with_separate_caches_train_together(tmp_path, story, reference):

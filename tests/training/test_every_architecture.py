@@ -13,6 +13,7 @@ from tests.training.faults import plant
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")
+GRAPHS = ["--model.compile", "reduce-overhead"]
 pytestmark = pytest.mark.parametrize("name", TINY)
 
 
@@ -71,13 +72,19 @@ def test_mixed_precision_follows_float32(tmp_path, story, losses, name, precisio
     assert_follows(tmp_path, losses(name), 0.05)
 
 
+def test_bfloat16_weights_follow_float32(tmp_path, story, losses, name):
+    run(*fit(tmp_path, story, name, "--trainer.precision", "bf16-true"))
+    assert_follows(tmp_path, losses(name), 0.2)
+
+
 @pytest.mark.parametrize(
     "extra",
     [
         pytest.param(overlay("gpu"), marks=needs_cuda, id="cuda"),
         pytest.param([*overlay("gpu"), "--trainer.precision", "16-mixed"], marks=needs_cuda, id="cuda fp16"),
         pytest.param([*overlay("gpu"), "--model.compile", "true"], marks=needs_cuda, id="cuda compiled"),
-        pytest.param([*overlay("gpu"), "--model.compile", "reduce-overhead"], marks=needs_cuda, id="cuda graphs"),
+        pytest.param([*overlay("gpu"), *GRAPHS], marks=needs_cuda, id="cuda graphs"),
+        pytest.param([*overlay("gpu"), *GRAPHS, "--trainer.precision", "16-mixed"], marks=needs_cuda, id="fp16 graphs"),
         pytest.param([*overlay("gpu"), *overlay("ddp")], marks=needs_cuda, id="cuda ddp"),
         pytest.param([*overlay("gpu"), *overlay("fsdp")], marks=needs_cuda, id="cuda fsdp"),
         pytest.param(overlay("mps"), marks=needs_mps, id="mps"),
@@ -108,5 +115,7 @@ def test_a_deterministic_gpu_run_resumes_exactly(tmp_path, story, name):
 def test_a_gpu_step_never_waits_for_the_host(tmp_path, story, name):
     if name == "Pretrained":
         pytest.skip("transformers builds its masks on the host")
+    if name == "SpikeWhale" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("torch has no grouped product for this GPU")
     quiet = ["--trainer.log_every_n_steps", 10, "--trainer.max_steps", 5]
     Job(fit(tmp_path / "run", story, name, *overlay("gpu"), *quiet, *plant("NoWaiting"))).finish()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lm_lightning import UserError
+from tests.models.tiny import LLAMA
 from tests.runs import assert_same_run, column, result, rows, run, saved, tiny, write_corpus
 from tests.training.faults import plant
 
@@ -102,6 +103,17 @@ def test_a_changed_setting_is_refused_by_name(finished, story, flag, value, name
     assert contents(finished) == before
 
 
+def test_a_key_added_to_a_dict_option_is_refused(tmp_path, story):
+    def fit(config):
+        model = {"class_path": "Pretrained", "init_args": {"name": None, "config": config}}
+        data = ["--data", "LocalText", "--data.path", story, "--data.tokenizer", "bytes", "--data.seq_len", 32]
+        run("fit", "--model", json.dumps(model), *data, "--trainer.max_steps", 1, "--run_dir", tmp_path)
+
+    fit(LLAMA)
+    with pytest.raises(UserError, match=r"model\.config was .*relu"):
+        fit(LLAMA | {"hidden_act": "relu"})
+
+
 def test_an_edited_corpus_is_refused(tmp_path):
     run(*tiny(tmp_path / "run", write_corpus(tmp_path), steps=1))
     with pytest.raises(UserError, match=r"story\.txt is not what the run was started on"):
@@ -171,10 +183,12 @@ def test_a_long_series_of_them_stops_with_the_last_good_checkpoint(tmp_path, sto
 
 @pytest.mark.parametrize("step", [0, 4])
 def test_out_of_memory_halves_the_micro_batch_and_keeps_the_run(tmp_path, story, caplog, step):
-    run(*tiny(tmp_path / "whole", story))
-    run(*tiny(tmp_path / "run", story, *plant("SmallMemory", fits=1, step=step)))
+    counted = ["--trainer.limit_val_batches", 1, "--trainer.val_check_interval", 5]
+    run(*tiny(tmp_path / "whole", story, *counted))
+    run(*tiny(tmp_path / "run", story, *counted, *plant("SmallMemory", fits=1, step=step)))
     assert "micro-batches of 1, 4 to a step" in caplog.text
-    assert column(tmp_path / "run", "train/loss") == pytest.approx(column(tmp_path / "whole", "train/loss"), abs=1e-4)
+    for key in ("train/loss", "val/loss", "val/tokens"):
+        assert column(tmp_path / "run", key) == pytest.approx(column(tmp_path / "whole", key), abs=1e-4)
 
 
 def test_out_of_memory_with_one_window_says_what_else_to_try(tmp_path, story):

@@ -72,8 +72,12 @@ class Pretrained(LanguageModel):
         self.network = build(design, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code, **options)
         self.eval()
         with loading.quietly(f"{name or design.model_type} cannot run with these settings"):
+            if for_gpu := attn_implementation not in (None, "eager", "sdpa"):  # and the probes run on the CPU
+                self.network.set_attn_implementation("eager")
             self._find_parts()
             self._check_causal()
+            if for_gpu:
+                self.network.set_attn_implementation(attn_implementation)
         self.train(not trained)
 
     def _find_parts(self) -> None:
@@ -92,6 +96,13 @@ class Pretrained(LanguageModel):
         blocks = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()), default=nn.ModuleList())
         # Set past nn.Module, which would register them, and store their weights, under a second name.
         vars(self).update(head=head if found else nn.Identity(), blocks=list(blocks))
+
+        if (
+            text is not network.config
+        ):  # text never reaches a vision or audio tower, and DDP would wait for its gradient
+            network.requires_grad_(False)
+            for part in filter(None, (network.get_decoder(), network.get_input_embeddings(), head)):
+                part.requires_grad_(True)
 
         names = ("router_aux_loss_coef", "aux_loss_coef")
         weights = [getattr(owner, name) for owner in (network, text) for name in names if hasattr(owner, name)]
