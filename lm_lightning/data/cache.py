@@ -81,6 +81,8 @@ class Cache:
 
         with self._faults():
             path.parent.mkdir(parents=True, exist_ok=True)
+            if not (tag := path.parents[1] / "CACHEDIR.TAG").exists():  # keeps it out of backups, and out of a corpus
+                tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
             file = partial.open("wb")
         try:
             yield write

@@ -90,12 +90,15 @@ def _read_split(collection: Collection, split: str, limit: float) -> HeldOut:
 def _carve(collection: Collection, limit: int) -> HeldOut:
     files = collection.files["train"]
     few_texts = len(files) < FEW_FILES and all(span.prose for file in files for span in collection.spans(file)[:1])
-    if not few_texts and (texts := _documents(collection, limit)):
-        return HeldOut(texts, "a fixed set of documents")
+    texts, room = ([], limit) if few_texts else _documents(collection, limit)
+    documents = HeldOut(texts, "a fixed set of documents")
+    if texts and room / 4 <= _size(documents) <= limit:
+        return documents
+    # Whole books are too large, and the few small documents beside them are no sample of the corpus.
     spread = files[:: math.ceil(len(files) / FEW_FILES)]
     prose = {spans[0].version: spans for spans in map(collection.spans, spread) if spans and spans[0].prose}
     require(
-        prose,
+        prose or texts,
         f"{collection.where} has fewer than two different documents, so none can be held out: "
         "check the filters on it, or give validation text of its own (--data.validation_path)",
     )
@@ -105,11 +108,16 @@ def _carve(collection: Collection, limit: int) -> HeldOut:
         if text:
             held_out.texts.append(text)
             held_out.cuts[version] = cut
-    return held_out
+    choices = [each for each in (held_out, documents) if _size(each)]
+    return min(choices, key=lambda each: abs(math.log(_size(each) / max(room, 1))), default=held_out)
 
 
-def _documents(collection: Collection, limit: int) -> list[str]:
-    """A tenth of a fixed sample, picked by hash. Nothing if there are not two whole documents to choose from."""
+def _size(held_out: HeldOut) -> int:
+    return sum(len(text.encode()) for text in held_out.texts)
+
+
+def _documents(collection: Collection, limit: int) -> tuple[list[str], int]:
+    """A tenth of a fixed sample, picked by hash, and the bytes wanted. None of fewer than two whole documents."""
     sample: dict[str, str] = {}
     seen = 0
     spans = (span for part in islice(collection.all_parts(), SAMPLED_PARTS) for span in part.spans)
@@ -119,13 +127,14 @@ def _documents(collection: Collection, limit: int) -> list[str]:
         if (seen := seen + len(passage.text.encode())) >= SHARE * limit and (len(sample) > 1 or not passage.last):
             break
     if len(sample) < 2:
-        return []
-    texts, room = [], min(limit, seen // SHARE)
+        return [], limit
+    texts, wanted = [], min(limit, seen // SHARE)
+    room = wanted
     for _, text in sorted(sample.items())[:-1]:
         if (size := len(text.encode())) <= room:
             texts.append(text)
             room -= size
-    return texts or [min(sample.values(), key=lambda text: (len(text), text))]
+    return texts or [min(sample.values(), key=lambda text: (len(text), text))], wanted
 
 
 def _tail(collection: Collection, spans: list[Span], limit: int) -> tuple[str, list[int]]:

@@ -19,6 +19,7 @@ from lm_lightning.data.cache import Cache, digest
 from lm_lightning.data.collection import Collection, Part, Span
 from lm_lightning.data.hub_client import HubClient, Refused, RemoteFile
 from lm_lightning.data.readers import Passage
+from lm_lightning.data.readers.columnar import pack_groups
 from lm_lightning.data.readers.formats import RECORDS, format_of
 from lm_lightning.data.source import Source
 from lm_lightning.errors import UserError, require
@@ -117,9 +118,10 @@ class HubFiles(Collection):
             splits: dict[str, dict[str, int]] = {}
             sizes = self._sizes_below(folder)
             has_records = any(format_of(file) in RECORDS for file in sizes if PurePosixPath(file).name not in _ABOUT)
-            for file, size in sizes.items():
-                if format_of(file) in (RECORDS if has_records else ("text",)):
-                    splits.setdefault(readers.split_of(file.removeprefix(folder).lstrip("/")), {})[file] = size
+            files = [file for file in sizes if format_of(file) in (RECORDS if has_records else ("text",))]
+            names = [file.removeprefix(folder).lstrip("/") for file in files]
+            for file, role in zip(files, readers.splits_of(names), strict=True):
+                splits.setdefault(role, {})[file] = sizes[file]
             return splits
         paths = {split: [PurePosixPath(folder, each) for each in globs] for split, globs in patterns.items()}
         fixed = (
@@ -209,13 +211,8 @@ class HubFiles(Collection):
             except (pa.ArrowException, OSError) as error:
                 raise UserError(f"{where} cannot be read as Parquet ({error}): try another revision") from None
             rule = readers.choose_rule_from_schema(parquet.schema_arrow, self.options.column, self.where)
-            ranges, start, size = [], 0, 0
-            for stop in range(1, parquet.num_row_groups + 1):
-                size += parquet.metadata.row_group(stop - 1).total_byte_size
-                if size >= PART_BYTES or stop == parquet.num_row_groups:
-                    ranges.append((start, stop, size))
-                    start, size = stop, 0
-            return {"columns": rule.description, "ranges": ranges}
+            sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
+            return {"columns": rule.description, "ranges": pack_groups(sizes, PART_BYTES)}
 
         key = digest(self.where, self.version, file, self.options.column, PART_BYTES)
         return self.cache.remember("footers", key, survey)

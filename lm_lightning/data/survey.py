@@ -100,6 +100,8 @@ def prepare(corpus: Corpus, tokens: float | None) -> dict[str, int]:
         streamed <= corpus.cache.limit_bytes,
         f"{tokens or 0:,.0f} tokens take {streamed / 1e9:.3g} GB, more than the cache keeps: raise --data.cache_gb",
     )
+    for order in corpus.orders:
+        order.collection.columns()  # `fit` reports them, and may be offline by then
     return {
         name: _build(_on_all_cores(order), name, tokens and tokens * share)
         for name, (order, share) in zip(corpus.source_names, pairs, strict=True)

@@ -77,14 +77,18 @@ class HuggingFaceTokenizer(SubwordTokenizer):
 
     def _report_loss(self, original: bytes, spelled: bytes, ids: list[int]) -> None:
         """A model that is asked for less than the text gets a better score than it has earned."""
-        if not self.byte_lengths[ids].all():
+        if self._marking_backend or not self.byte_lengths[ids].all():
             text = original.decode()
-            encoding = self._backend.encode(text)
-            spans = (span for token, span in zip(encoding.ids, encoding.offsets, strict=True) if not self.tokens[token])
-            raise UserError(
-                f"The tokenizer {self.name} has no token for {text[slice(*next(spans, (0, 40)))][:40]!r}, which would "
-                "go unscored. Remove that text, or train with a --data.tokenizer that covers every byte, such as gpt2."
-            )
+            encoding = (self._marking_backend or self._backend).encode(text)
+            for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                lost = text[start:end]
+                # SmolLM2's has no tokens for a few control characters, and one in a stream should not end a run.
+                matters = token < self.vocab_size or any(char.isprintable() or char in "\t\n" for char in lost)
+                if matters and not (token < self.vocab_size and self.tokens[token]):
+                    raise UserError(
+                        f"The tokenizer {self.name} has no token for {lost[:40]!r}, which would go "
+                        "unscored. Remove that text, or use a --data.tokenizer that covers every byte, such as gpt2."
+                    )
         if not self._warned:
             self._warned = True
             original, spelled = original.removeprefix(b" "), spelled.removeprefix(b" ")
@@ -98,6 +102,18 @@ class HuggingFaceTokenizer(SubwordTokenizer):
     @cached_property
     def _backend(self) -> "tokenizers.Tokenizer":
         return _build(json.loads(self.definition))
+
+    @cached_property
+    def _marking_backend(self) -> "tokenizers.Tokenizer | None":
+        """BPE with no unknown token drops what it cannot spell. This copy gives such text an id past the last."""
+        definition = json.loads(self.definition)
+        model = definition["model"]
+        if model.get("type", "BPE") != "BPE" or model.get("unk_token"):
+            return None
+        model["unk_token"] = "\0unknown"
+        model["vocab"] |= {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
+        model["vocab"][model["unk_token"]] = self.vocab_size
+        return _build(definition)
 
     @cached_property
     def _continuing_backend(self) -> "tokenizers.Tokenizer":

@@ -71,6 +71,21 @@ def test_splits_of_a_dataset_are_scored_and_they_and_their_copies_never_trained_
         only_test.check("fit")
 
 
+def test_a_file_with_a_training_twin_is_held_out(hub):
+    hub.publish("me/stories", {f"Stories-{tag}.txt": document(tag, 0, 90).encode() for tag in ("train", "valid")})
+    corpus = FineWeb("me/stories", **SETTINGS)
+    assert numbers("".join(corpus.held_out_text()), "valid") == [0]
+    assert "valid" not in one_pass(corpus)
+
+
+def test_a_prepared_stream_of_many_files_starts_offline(hub, monkeypatch):
+    hub.publish("me/many", {f"{file:03}.parquet": table("doc", start=30 * file) for file in range(100)})
+    survey.prepare(FineWeb("me/many", **SETTINGS), 1000)
+    settle()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert FineWeb("me/many", **SETTINGS).summary().endswith("column text")
+
+
 def test_faults_change_no_token_and_are_reported(hub, tmp_path, caplog):
     expected = windows(FineWeb(**SETTINGS), 10)
     settle()

@@ -66,6 +66,22 @@ def test_no_held_out_document_or_copy_of_one_is_trained_on_in_any_source(tmp_pat
     assert set(numbers(one_pass(corpus, 1), "doc")) == set(range(25 if as_files else 40)) - held_out
 
 
+@pytest.mark.parametrize(("books", "index"), [(3, "title\nEmma\nMoby Dick\nUlysses\n"), (20, "")])
+def test_books_too_large_to_hold_out_whole_give_their_ends(tmp_path, books, index):
+    (folder := tmp_path / "books").mkdir()
+    (folder / "index.csv").write_text(index)
+    for number in range(books):
+        (folder / f"{number}.txt").write_text(document("book", number, 600))
+    held_out = list(LocalText(str(folder), val_bytes=400, **SETTINGS).held_out_text())
+    assert len(held_out) == books and 300 < len("".join(held_out).encode()) <= 400
+
+
+def test_a_cache_inside_the_corpus_is_not_part_of_it(tmp_path):
+    folder = write_folder(tmp_path / "corpus", 2, 20)
+    first, second = (one_pass(LocalText(folder, cache_dir=f"{folder}/cache", **SETTINGS)) for _ in range(2))
+    assert first == second
+
+
 def test_validation_files_are_scored_whole_and_never_trained_on(tmp_path, book):
     folder = Path(write_folder(tmp_path / "text", 1, 20))
     shutil.copy(book, folder / "copy.txt")

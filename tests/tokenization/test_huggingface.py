@@ -57,6 +57,13 @@ def test_text_that_would_become_the_unknown_token_is_refused_by_name(tmp_path):
         saved(unigram(), tmp_path).encode("the 世界")
 
 
+def test_text_that_a_bpe_would_drop_is_refused_by_name(tmp_path):
+    tokenizer = saved(tokenizers.Tokenizer(models.BPE({"a": 0, "b": 1, " ": 2}, [])), tmp_path)
+    assert tokenizer.encode("a b") == [0, 2, 1]
+    with pytest.raises(UserError, match="no token for 'ж'"):
+        tokenizer.encode("a жb")
+
+
 def test_a_normaliser_that_changes_the_text_is_reported_once(tmp_path, caplog):
     library = byte_level()
     library.normalizer = normalizers.Lowercase()
@@ -68,7 +75,7 @@ def test_a_normaliser_that_changes_the_text_is_reported_once(tmp_path, caplog):
     assert "'a LOUD' becomes 'a loud'" in message
 
 
-def test_a_dropped_character_is_reported_and_earns_no_bytes(tmp_path, caplog):
+def test_a_dropped_control_character_is_reported_and_earns_no_bytes(tmp_path, caplog):
     tokenizer = saved(tokenizers.Tokenizer(models.BPE({"a": 0}, [])), tmp_path)
     assert tokenizer.byte_lengths[tokenizer.encode("a\x04a")].sum() == 2
     assert r"'a\x04a' becomes 'aa'" in caplog.text

@@ -6,7 +6,7 @@ from lm_lightning.data.readers.columnar import read_parquet
 from lm_lightning.data.readers.files import describe_columns, is_prose, read_piece, read_stream, split_file
 from lm_lightning.data.readers.listing import Listing, find_files
 from lm_lightning.data.readers.rows import RowRule, choose_rule, choose_rule_from_schema
-from lm_lightning.data.readers.splits import split_of
+from lm_lightning.data.readers.splits import split_of, splits_of
 
 __all__ = [
     "Listing",
@@ -25,4 +25,5 @@ __all__ = [
     "read_stream",
     "split_file",
     "split_of",
+    "splits_of",
 ]

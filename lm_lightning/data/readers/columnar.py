@@ -75,7 +75,7 @@ def _passages(
 ) -> Iterator[Passage]:
     done = 0
     for batch in batches:
-        if (strings := _plain_strings(batch, rows, dropped)) is not None:
+        if (strings := _plain_strings(batch, rows)) is not None:
             for text in strings:
                 if text and not text.isspace():
                     yield Passage(text, True, True)
@@ -92,7 +92,18 @@ def _passages(
         done += len(batch)
 
 
-def _plain_strings(batch: "pa.RecordBatch", rows: RowFilter, dropped: Counter[str]) -> list[str | None] | None:
+def pack_groups(sizes: list[int], target: int) -> list[tuple[int, int, int]]:
+    """The start, stop and size of runs of row groups, each of `target` or more but for the last."""
+    packs, start, size = [], 0, 0
+    for stop, group in enumerate(sizes, 1):
+        size += group
+        if size >= target or stop == len(sizes):
+            packs.append((start, stop, size))
+            start, size = stop, 0
+    return packs
+
+
+def _plain_strings(batch: "pa.RecordBatch", rows: RowFilter) -> list[str | None] | None:
     """The fast path: one column of strings and no score, so that no row need become a dict."""
     keys, *others = rows.rule.paths
     if others or len(keys) > 1 or rows.min_score is not None:

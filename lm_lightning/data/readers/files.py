@@ -20,13 +20,12 @@ _SAMPLE_SIZE = 1 << 20
 _COMPRESSION_RATIO = 3  # typical of text
 
 
-def is_prose(path: str | Path, options: ReadOptions | None = None) -> bool:
+def is_prose(path: str | Path, options: ReadOptions) -> bool:
     """Whether the file is one document of running text. Only a `.json` file is opened, and depends on `options`."""
     if format_of(path) != "json":
         return format_of(path) not in RECORDS
-    # Without options, Latin-1 shows the structure whatever the encoding is.
     with _opened(path) as file, _naming_lines(str(path)):
-        return _parse(file, str(path), options or ReadOptions(encoding="latin-1"), Counter())[0] is None
+        return _parse(file, str(path), options, Counter())[0] is None
 
 
 def describe_columns(path: str | Path, options: ReadOptions) -> str | None:
@@ -41,14 +40,7 @@ def split_file(path: str | Path, options: ReadOptions, target_bytes: int) -> lis
     """Pieces of about `target_bytes` that cover the file in order, or one if it cannot be entered in the middle."""
     path = Path(path)
     if format_of(path) in COLUMNAR:
-        pieces, start, size = [], 0, 0
-        sizes = columnar.survey(path, options)[1]
-        for stop, part in enumerate(sizes, 1):
-            size += part
-            if size >= target_bytes or stop == len(sizes):
-                pieces.append(Piece(path, start, stop, size))
-                start, size = stop, 0
-        return pieces
+        return [Piece(path, *pack) for pack in columnar.pack_groups(columnar.survey(path, options)[1], target_bytes)]
     with _opened(path) as file:
         size = path.stat().st_size
         if decoding.compression_of(file.read(8)):

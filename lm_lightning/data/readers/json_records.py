@@ -129,8 +129,7 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
     """The rows of a file that is one object: a table by columns, one record, a wrapped list, or records by id."""
 
     def have_text(rows: list[Any]) -> bool:
-        sample = rows[:100]
-        if not sample or not all(isinstance(row, dict) for row in sample):
+        if not _are_rows(sample := rows[:100]):
             return False
         if column:
             return any(plain(key) in (plain(column), plain(column.split(".")[0])) for row in sample for key in row)
@@ -145,14 +144,31 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
         by_columns = [dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True)]
     if have_text(by_columns) and not {"messages", "conversations", "translation"} & set(map(plain, whole)):
         return by_columns
-    if have_text([whole]):
-        return [whole]
     lists = {key: value for key, value in whole.items() if isinstance(value, list) and have_text(value)}
+    if have_text([whole]):
+        if not column and (rule := conventional_rule([whole])):
+            for key in lists.keys() - rule.columns:
+                if 20 * len(rule.text(whole) or "") < _text_length(lists[key]):  # a status beside the data, perhaps
+                    raise BrokenRecord(
+                        1, f"the text may be {rule.description} or the records in {key}: set --data.column"
+                    )
+        return [whole]
+    if column and not lists and not have_text(values):  # records that lack the column, so that the error can say so
+        lists = {key: value for key, value in whole.items() if isinstance(value, list) and _are_rows(value)}
     if 2 * len(str(lists)) < len(str(values)):  # an aside in something else, like the added tokens of a tokenizer
         return values if have_text(values) else []
     if len(lists) > 1:
         raise BrokenRecord(1, f"there are several lists of records ({', '.join(lists)}), which need a file each")
     return next(iter(lists.values()), [])
+
+
+def _are_rows(values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(value, dict) for value in values)
+
+
+def _text_length(rows: list[Any]) -> int:
+    rule = conventional_rule(rows[:100])
+    return sum(len(rule.text(row) or "") for row in rows) if rule else 0
 
 
 def _record(value: Any, line: int, size: int) -> Record:

@@ -1,6 +1,7 @@
 """What the known layouts of dataset folders say about their files: `save_to_disk`, the Hub's and Penn Treebank's."""
 
 import json
+import os
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -31,9 +32,21 @@ def saved_files(folder: Path) -> set[str] | None:
 
 
 def card_splits(root: Path, names: list[str]) -> dict[str, Split]:
-    """The splits that a Hub dataset's card gives to files. Where its configs disagree, a held-out split wins."""
+    """The splits that a Hub dataset's card gives to files. The card may be above `root`, if that is one config."""
+    root = root.absolute()
+    for folder in (root, *root.parents):
+        if configs := _card_configs(folder / "README.md"):
+            named = {(root / name).relative_to(folder).as_posix(): name for name in names}
+            splits = {named[path]: split for path, split in _splits_in(configs, list(named)).items()}
+            picks_one_split = folder != root and all(splits.get(name, "train") != "train" for name in names)
+            return {} if picks_one_split else splits
+    return {}
+
+
+def _splits_in(configs: list[dict[str, Any]], names: list[str]) -> dict[str, Split]:
+    """Where the configs disagree, a held-out split wins."""
     splits: dict[str, Split] = {}
-    for config in _card_configs(root / "README.md"):
+    for config in configs:
         for entry in _as_list(config.get("data_files")):
             if isinstance(entry, dict):
                 split = mentioned(str(entry.get("split"))) or "train"
@@ -60,7 +73,7 @@ def dataset_extras(splits: dict[Path, Split], root: Path) -> dict[Path, str]:
 
 
 def _card_configs(readme: Path) -> list[dict[str, Any]]:
-    text = readme.read_text("utf-8-sig", "replace") if readme.is_file() else ""
+    text = readme.read_text("utf-8-sig", "replace") if readme.is_file() and os.access(readme, os.R_OK) else ""
     header = re.match(r"---\n(.*?)\n---", text, re.DOTALL)
     if not header or not re.search(r"^configs:", header[1], re.MULTILINE):
         return []

@@ -106,7 +106,8 @@ def choose_rule(rows: Sequence[Row], column: str | None, where: str) -> RowRule:
     if rule := conventional_rule(rows):
         return rule
     names = [name for name in _names(rows) if any(_is_words(row.get(name)) for row in rows)]
-    if len(names) == 1:
+    nested = (item for row in rows for item in row.items() if isinstance(item[1], list | Mapping))
+    if len(names) == 1 and not any(_value_text(value, name) for name, value in nested):  # else it may be just an id
         return RowRule(((names[0],),))
     problem = "several columns could be the text" if names else "no column holds plain text"
     raise UserError(f"{where}: {problem}. {_choices(rows, '--data.column')}")

@@ -57,12 +57,13 @@ class _Context:
         self.is_source_tree = 2 * len(code) > len(paths)
 
     def split(self, path: PurePosixPath) -> Split:
-        if "tests" in path.parts[:-1] or "requirements" in str(path):
-            return "train"
         kind, (stem, _) = format_of(path), stem_and_extension(path)
+        is_table = kind in RECORDS and kind != "json"  # data, whatever scripts lie beside it
+        if "tests" in path.parts[:-1] or ("requirements" in str(path) and not is_table):
+            return "train"
         for folder in _folders(path.parent):
             if split := self._of_name(folder, only_mentioned(folder.name)):
-                if folder in self.code_folders:
+                if folder in self.code_folders and not is_table:
                     return "train"
                 # `train/test_scores.csv` is for training, but `train/valid.csv` and `eval/x_test.csv` speak up.
                 own = only_mentioned(stem) if split == "train" else mentioned(stem)
@@ -71,7 +72,7 @@ class _Context:
             return "train"
         if kind == "markup":
             alone = None
-        elif (kind in RECORDS and kind != "json") or re.search(r"\d-of-\d", stem):
+        elif is_table or re.search(r"\d-of-\d", stem):
             alone = mentioned(stem)
         else:  # wiki.valid.raw, but not tsconfig.test.json
             alone = next(filter(None, map(only_mentioned, [stem] if kind == "json" else path.name.split("."))), None)

@@ -41,7 +41,7 @@ def test_an_array_is_parsed_alike_in_blocks_of_any_size(texts, size):
 )
 def test_a_json_dataset_is_read_in_any_usual_layout(tmp_path, value):
     path = write(tmp_path / "a.json", json.dumps(value, indent=2))
-    assert (is_prose(path), documents(path, 5)) == (False, ["a", "b"])
+    assert (is_prose(path, ReadOptions()), documents(path, 5)) == (False, ["a", "b"])
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,11 @@ def test_a_json_dataset_is_read_in_any_usual_layout(tmp_path, value):
 )
 def test_other_json_is_a_source_file(tmp_path, content):
     path = write(tmp_path / "a.json", content)
-    assert (is_prose(path), describe_columns(path, ReadOptions()), documents(path, 9)) == (True, None, [content])
+    assert (is_prose(path, ReadOptions()), describe_columns(path, ReadOptions()), documents(path, 9)) == (
+        True,
+        None,
+        [content],
+    )
 
 
 def test_one_object_is_a_record_if_it_has_the_text_column(tmp_path):
@@ -124,3 +128,13 @@ def test_real_files_read_as_the_json_module_reads_them(shared):
     path = shared / "data/finetune/sharegpt_glaive.json"
     chats = [row["conversations"] for row in json.loads(path.read_bytes())]
     assert documents(path) == ["\n".join(turn["value"] for turn in chat) for chat in chats]
+
+
+def test_a_wrapped_list_is_not_lost_to_a_status_or_a_misspelt_column(tmp_path):
+    texts = [f"record {number}" for number in range(30)]
+    path = write(tmp_path / "a.json", json.dumps({"code": "OK", "data": [{"text": text} for text in texts]}))
+    assert documents(path, column="text") == texts
+    with pytest.raises(UserError, match="may be code or the records in data"):
+        documents(path)
+    with pytest.raises(UserError, match="has no column txet"):
+        documents(path, column="txet")

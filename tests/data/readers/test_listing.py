@@ -62,6 +62,8 @@ def test_each_file_counts_once_through_links_and_a_held_out_name_wins(tmp_path, 
         ("data/train-00000-of-00002.parquet", "data/validation-00000-of-00001.parquet", "data/test/0.parquet"),
         ("train/a.md train/test_scores.csv", "val/a.md", "test/a.md"),
         ("train/a.py train/test/b.py", "validation/a.py", ""),
+        ("train/a.jsonl test/score.py prepare.py train/b.jsonl", "", "test/a.jsonl"),
+        ("requirements_train.csv", "", "requirements_test.csv"),
         ("contest.csv dev_notes.txt latest.jsonl test.md the-turing-test.txt tsconfig.test.json", "", ""),
         ("app.py dev/notes.txt test/a.txt test/test_a.py test.py test_x.py tests/test.jsonl train.py", "", ""),
         ("README.md a.md b.md requirements/dev.txt test/a.txt test/test_a.py", "", ""),
@@ -112,6 +114,9 @@ def test_a_hub_layout_follows_its_card_and_leaves_the_card_out(tmp_path):
     write(tmp_path / "README.md", card)
     about = dict.fromkeys(["LICENSE", "README.md", "dataset_infos.json"], "about the dataset")
     assert listed(tmp_path) == ("data/notice.csv data/part-0.jsonl", "", "data/holdout-0.jsonl", about)
+    for part in ("data", "data/*.jsonl"):
+        assert listed(tmp_path, part)[2] == "data/holdout-0.jsonl"
+    assert listed(tmp_path, "data/holdout-*")[0] == "data/holdout-0.jsonl"
 
 
 def test_a_saved_dataset_gives_its_rows_and_not_its_cached_copies(tmp_path):

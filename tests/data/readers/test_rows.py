@@ -74,6 +74,12 @@ def test_an_unclear_or_unknown_column_is_refused_with_the_choices(column, messag
         choose_rule([row], column, "here")
 
 
+@pytest.mark.parametrize("turns", [["a", "b"], [{"role": "user", "content": "a"}]])
+def test_an_id_is_not_taken_for_the_text_beside_a_list_of_turns(turns):
+    with pytest.raises(UserError, match=r"several columns.*id, data\.0"):
+        choose_rule([{"id": "chat-0", "data": turns}], None, "here")
+
+
 def test_rows_left_out_are_counted_by_reason_in_every_format(tmp_path):
     cells = [("a", 3), ("b", 2), ("c", None), (" ", 5), (None, 5), ("d", 4)]
     rows = [{"text": text, "score": score} for text, score in cells]
