@@ -92,8 +92,11 @@ def test_without_a_compiler_the_model_says_so_and_trains_uncompiled(monkeypatch,
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @every_architecture
-def test_a_gpu_gives_the_same_gradients(name):
-    on_gpu, on_cpu = loss_and_gradients(ready(name, torch.device("cuda"))), loss_and_gradients(ready(name))
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "inductor"])
+def test_a_gpu_gives_the_same_gradients(name, compile):
+    torch.compiler.reset()
+    on_gpu = loss_and_gradients(ready(name, torch.device("cuda"), compile=compile))
+    on_cpu = loss_and_gradients(ready(name))
     assert_close(on_gpu, on_cpu, rtol=1e-2, atol=1e-3, check_device=False)
 
 

@@ -38,9 +38,10 @@ def test_out_of_gpu_memory_halves_the_micro_batch(tmp_path, story, on_cpu):
     assert "out of memory" in job.output.lower()
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "adamw8bit"])
 def test_a_step_that_is_not_finite_leaves_the_weights(tmp_path, story, optimizer):
     extra = [*GPU, "--model.optim.name", optimizer, "--save_every", 1, *plant("NotFinite", first=4, last=4)]
+    extra += ["--model.width", 64]  # smaller tensors keep 32-bit state
     run_dir = Job(tiny(tmp_path / "run", story, *extra, steps=4)).finish()
     assert column(run_dir, "train/skipped_steps") == [0, 0, 0, 1]
     before, after = (saved(run_dir, name)["state_dict"] for name in ("step-0000003", "last"))
