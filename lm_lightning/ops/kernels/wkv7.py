@@ -24,7 +24,7 @@ PART = 16  # rows or columns in a program
 def forward(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """y, e and the last state. The inputs are r, log_decay, k, v, α and β. All tensors are contiguous."""
     y, erased, last = torch.empty_like(inputs[0]), torch.empty_like(inputs[0]), torch.empty_like(state)
-    _launch(_forward, *inputs, erased, state, y, last)
+    _launch(_forward, inputs, erased, state, y, last)
     return y, erased, last
 
 
@@ -32,27 +32,24 @@ def backward(inputs: list[Tensor], state: Tensor, erased: Tensor, d_y: Tensor, d
     """The gradients of the inputs and of the first state."""
     d_r, d_log_decay, d_k, d_v, d_alpha, d_beta, d_erased = (torch.empty_like(d_y) for _ in range(7))
     d_state = torch.empty_like(state)
-    _launch(_backward_rows, *inputs, d_y, d_last, d_v, d_erased, d_state)
-    _launch(_backward_columns, *inputs, erased, d_y, d_erased, d_last, d_k, d_beta)
-    _launch(_replay, *inputs, erased, state, d_y, d_erased, d_state, d_k, d_beta, d_r, d_log_decay, d_alpha)
+    _launch(_backward_rows, inputs, d_y, d_last, d_v, d_erased, d_state)
+    _launch(_backward_columns, inputs, erased, d_y, d_erased, d_last, d_k, d_beta)
+    _launch(_replay, inputs, erased, state, d_y, d_erased, d_state, d_k, d_beta, d_r, d_log_decay, d_alpha)
     return [d_r, d_log_decay, d_k, d_v, d_alpha, d_beta, d_state]
 
 
-def _launch(sweep: triton.JITFunction, *tensors: Tensor) -> None:
-    batch, time, heads, size = tensors[0].shape
-    whole = triton.next_power_of_2(size)
-    with torch.cuda.device_of(tensors[0]):
-        sweep[batch * heads, triton.cdiv(size, PART)](*tensors, time, heads, size, PART, whole, num_warps=1)
+def _launch(sweep: triton.JITFunction, inputs: list[Tensor], *others: Tensor) -> None:
+    batch, time, heads, size = inputs[0].shape
+    with torch.cuda.device_of(inputs[0]):
+        sweep[batch * heads, triton.cdiv(size, PART)](tuple(inputs), others, time, heads, size, PART, num_warps=1)
 
 
 @triton.jit
-def _place(
-    time: tl.tensor, heads: tl.constexpr, size: tl.constexpr, part: tl.constexpr, whole: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _place(time: tl.tensor, heads: tl.constexpr, size: tl.constexpr, part: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Where this program's head starts in a sequence and in the states; its own indices, and those it sums over."""
     head = tl.program_id(0).to(tl.int64)
-    own = tl.program_id(1) * part + tl.arange(0, part)
-    return (head // heads * time * heads + head % heads) * size, head * size * size, own, tl.arange(0, whole)
+    own, every = tl.program_id(1) * part + tl.arange(0, part), tl.arange(0, triton.next_power_of_2(size))
+    return (head // heads * time * heads + head % heads) * size, head * size * size, own, every
 
 
 @triton.jit
@@ -67,23 +64,11 @@ def _put(vectors: tl.tensor, at: tl.tensor, index: tl.tensor, size: tl.constexpr
 
 @triton.jit
 def _forward(
-    r: tl.tensor,
-    log_decay: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    erased: tl.tensor,
-    state: tl.tensor,
-    y: tl.tensor,
-    last: tl.tensor,
-    time: tl.tensor,
-    heads: tl.constexpr,
-    size: tl.constexpr,
-    part: tl.constexpr,
-    whole: tl.constexpr,
+    inputs: tl.tuple, others: tl.tuple, time: tl.tensor, heads: tl.constexpr, size: tl.constexpr, part: tl.constexpr
 ) -> None:
-    first, corner, row, key = _place(time, heads, size, part, whole)
+    r, log_decay, k, v, alpha, beta = inputs
+    erased, state, y, last = others
+    first, corner, row, key = _place(time, heads, size, part)
     cell, inside = corner + row[:, None] * size + key[None, :], (row[:, None] < size) & (key[None, :] < size)
     s = tl.load(state + cell, inside, 0)
     for t in tl.range(time, num_stages=4):
@@ -98,24 +83,11 @@ def _forward(
 
 @triton.jit
 def _backward_rows(
-    r: tl.tensor,
-    log_decay: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    d_y: tl.tensor,
-    d_last: tl.tensor,
-    d_v: tl.tensor,
-    d_erased: tl.tensor,
-    d_state: tl.tensor,
-    time: tl.tensor,
-    heads: tl.constexpr,
-    size: tl.constexpr,
-    part: tl.constexpr,
-    whole: tl.constexpr,
+    inputs: tl.tuple, others: tl.tuple, time: tl.tensor, heads: tl.constexpr, size: tl.constexpr, part: tl.constexpr
 ) -> None:
-    first, corner, row, key = _place(time, heads, size, part, whole)
+    r, log_decay, k, _v, alpha, beta = inputs
+    d_y, d_last, d_v, d_erased, d_state = others
+    first, corner, row, key = _place(time, heads, size, part)
     cell, inside = corner + row[:, None] * size + key[None, :], (row[:, None] < size) & (key[None, :] < size)
     d = tl.load(d_last + cell, inside, 0)
     for t in tl.range(time, num_stages=4):
@@ -130,25 +102,11 @@ def _backward_rows(
 
 @triton.jit
 def _backward_columns(
-    r: tl.tensor,
-    log_decay: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    erased: tl.tensor,
-    d_y: tl.tensor,
-    d_erased: tl.tensor,
-    d_last: tl.tensor,
-    d_k: tl.tensor,
-    d_beta: tl.tensor,
-    time: tl.tensor,
-    heads: tl.constexpr,
-    size: tl.constexpr,
-    part: tl.constexpr,
-    whole: tl.constexpr,
+    inputs: tl.tuple, others: tl.tuple, time: tl.tensor, heads: tl.constexpr, size: tl.constexpr, part: tl.constexpr
 ) -> None:
-    first, corner, key, row = _place(time, heads, size, part, whole)
+    r, log_decay, _k, v, alpha, _beta = inputs
+    erased, d_y, d_erased, d_last, d_k, d_beta = others
+    first, corner, key, row = _place(time, heads, size, part)
     cell, inside = corner + row[None, :] * size + key[:, None], (row[None, :] < size) & (key[:, None] < size)
     d = tl.load(d_last + cell, inside, 0)
     for t in tl.range(time, num_stages=4):
@@ -162,29 +120,11 @@ def _backward_columns(
 
 @triton.jit
 def _replay(
-    r: tl.tensor,
-    log_decay: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    erased: tl.tensor,
-    state: tl.tensor,
-    d_y: tl.tensor,
-    d_erased: tl.tensor,
-    d_state: tl.tensor,
-    d_k: tl.tensor,
-    d_beta: tl.tensor,
-    d_r: tl.tensor,
-    d_log_decay: tl.tensor,
-    d_alpha: tl.tensor,
-    time: tl.tensor,
-    heads: tl.constexpr,
-    size: tl.constexpr,
-    part: tl.constexpr,
-    whole: tl.constexpr,
+    inputs: tl.tuple, others: tl.tuple, time: tl.tensor, heads: tl.constexpr, size: tl.constexpr, part: tl.constexpr
 ) -> None:
-    first, corner, key, row = _place(time, heads, size, part, whole)
+    r, log_decay, k, v, alpha, beta = inputs
+    erased, state, d_y, d_erased, d_state, d_k, d_beta, d_r, d_log_decay, d_alpha = others
+    first, corner, key, row = _place(time, heads, size, part)
     cell, inside = corner + row[None, :] * size + key[:, None], (row[None, :] < size) & (key[:, None] < size)
     s = tl.load(state + cell, inside, 0)
     sums = tl.sum(s * tl.load(d_state + cell, inside, 0), 1)
