@@ -90,6 +90,7 @@ def decoding(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     torch.manual_seed(0)
     model = work.build().to(device).eval()
 
+    @torch.inference_mode()  # as the `generate` command does
     def decode(cached: bool) -> list[float]:
         model.uses_cache = cached
         decoder, ids = Decoder(model), [0]

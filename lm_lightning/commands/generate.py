@@ -25,6 +25,7 @@ def main(argv: list[str]) -> None:
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     pieces = generate(model, **sampling)
     print(sampling["prompt"], end="", flush=True)
-    for piece in pieces:
-        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    with torch.inference_mode():  # not in `generate`: what a model cached in this mode could not be trained on later
+        for piece in pieces:
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lm_lightning import load
+from lm_lightning.generation import generate
 from tests.models.tiny import TINY
 from tests.runs import Job, assert_same_run, column, result, run
 from tests.training.faults import plant
@@ -75,6 +76,15 @@ def test_mixed_precision_follows_float32(tmp_path, story, losses, name, precisio
 def test_bfloat16_weights_follow_float32(tmp_path, story, losses, name):
     run(*fit(tmp_path, story, name, "--trainer.precision", "bf16-true"))
     assert_follows(tmp_path, losses(name), 0.2)
+
+
+def test_the_generate_command_gives_the_text_of_the_function(tmp_path, story, name, capsys):
+    run(*fit(tmp_path, story, name))
+    checkpoint, _ = tmp_path / "checkpoints/last.ckpt", capsys.readouterr()
+    run("generate", "--ckpt_path", checkpoint, "--prompt", "the", "--seed", 1, "--max_new_tokens", 40)
+    model = load(checkpoint).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    text = "".join(generate(model, "the", seed=1, max_new_tokens=40))
+    assert text and capsys.readouterr().out == f"the{text}\n"
 
 
 @pytest.mark.parametrize(
