@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lm_lightning.ops.modes import is_eager_training, product_dtype
+from lm_lightning.ops.products import wide_products
 
 
 def feed_forward(x: Tensor, up: Tensor, down: Tensor, gated: bool) -> Tensor:
@@ -33,11 +34,13 @@ def _autocast(*tensors: Tensor) -> Iterator[Tensor]:
 
 class _GeluLinear(torch.autograd.Function):
     @staticmethod
+    @wide_products()
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
         return F.linear(F.gelu(x), weight, bias)
 
     @staticmethod
+    @wide_products()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, weight = ctx.saved_tensors
         active = F.gelu(x)
@@ -48,12 +51,14 @@ class _GeluLinear(torch.autograd.Function):
 
 class _SquaredRelu(torch.autograd.Function):
     @staticmethod
+    @wide_products()
     def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
         inner = (x @ up.T).relu_()
         ctx.save_for_backward(x, up, down, inner)
         return (inner * inner) @ down.T
 
     @staticmethod
+    @wide_products()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, up, down, inner = ctx.saved_tensors
         active = inner * inner
@@ -66,12 +71,14 @@ class _SwiGLU(torch.autograd.Function):
     """The gate and the value have a product each: on halves of one, a GPU's elementwise steps take twice as long."""
 
     @staticmethod
+    @wide_products()
     def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
         gate, value = (x @ half.T for half in up.chunk(2))
         ctx.save_for_backward(x, up, down, gate, value)
         return F.silu(gate).mul_(value) @ down.T
 
     @staticmethod
+    @wide_products()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, up, down, gate, value = ctx.saved_tensors
         swish = F.silu(gate)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lm_lightning.batch import IGNORE
 from lm_lightning.ops import kernels
 from lm_lightning.ops.modes import product_dtype
+from lm_lightning.ops.products import wide_products
 
 CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}  # logits held at once, whatever the batch and window
 MIN_ROWS = 320  # with fewer, the products wait for the weights to be read
@@ -47,7 +48,7 @@ def chunked_cross_entropy(
     device = hidden.device
     rows = rows or chunk_rows(len(weight), device)
     options = (z_weight, scale, softcap, rows, product_dtype(weight), torch.is_grad_enabled())
-    with torch.autocast(device.type, enabled=False):
+    with torch.autocast(device.type, enabled=False), wide_products(torch.is_grad_enabled()):
         objective, nats, z = _ChunkedLoss.apply(hidden.flatten(0, -2), weight, bias, targets.flatten(), options)
     return Score(objective, nats.view(targets.shape), z)
 

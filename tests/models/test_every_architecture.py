@@ -46,6 +46,11 @@ def test_it_passes_every_check(name):
 
 
 @every_architecture
+def test_it_trains_through_the_chunked_loss(name):
+    assert ready(name).has_linear_head()
+
+
+@every_architecture
 def test_it_trains_with_bfloat16_weights(name):
     (loss, grads), (exact, _) = loss_and_gradients(ready(name).bfloat16()), loss_and_gradients(ready(name))
     assert_close(loss, exact, rtol=0.02, atol=0)

@@ -11,6 +11,7 @@ from lm_lightning.errors import require_fraction
 from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache
 from lm_lightning.models.layers.feed_forward import FeedForward
+from lm_lightning.ops.products import wide_linear
 
 
 class Depth(NamedTuple):
@@ -35,9 +36,14 @@ def ramp(width: int, power: float) -> Tensor:
     return (torch.arange(width) / width) ** power
 
 
+class _WideLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return wide_linear(x, self.weight)
+
+
 def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     """A map with no bias that starts orthogonal, times `gain`."""
-    layer = nn.Linear(inputs, outputs, bias=False)
+    layer = _WideLinear(inputs, outputs, bias=False)
     _orthogonal(layer.weight, gain)
     return layer
 
@@ -79,7 +85,8 @@ class Frame(LanguageModel):
         self.input_norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
         self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width)
-        self.head = linear(width, self.vocab_size, 0.5 * spread(width, self.vocab_size))
+        self.head = nn.Linear(width, self.vocab_size, bias=False)
+        _orthogonal(self.head.weight, 0.5 * spread(width, self.vocab_size))
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.dropout(self.input_norm(self.embedding(ids)))
