@@ -10,8 +10,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-GRAPH_MODES = ("reduce-overhead", "max-autotune")  # on CUDA, these replay recorded launches
-COMPILE_MODES = ("default", *GRAPH_MODES, "max-autotune-no-cudagraphs")
+# The modes that replay recorded launches on CUDA, and for each the one that does not.
+GRAPH_MODES: dict[bool | str, str] = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+COMPILE_MODES = (*GRAPH_MODES.values(), *GRAPH_MODES)
 
 
 def missing_compiler(device: torch.device) -> str | None:

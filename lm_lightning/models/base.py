@@ -246,6 +246,9 @@ class LanguageModel(L.LightningModule):
         if self._compile and (missing := missing_compiler(device)):
             log.warning(f"Compiling needs {missing}, which was not found. The run goes on uncompiled.")
             self._compile = False
+        if self._recompute and device.type == "cuda" and self._compile in GRAPH_MODES:
+            self._compile = GRAPH_MODES[self._compile]  # torch fails to replay a graph that a recomputation feeds
+            log.warning(f"CUDA graphs cannot go with activation checkpointing. The run compiles as {self._compile}.")
         for block in self.blocks:
             accelerate(block, compile=self._compile, recompute=self._recompute)
 

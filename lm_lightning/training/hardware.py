@@ -119,5 +119,5 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    texts = ("out of memory", "can't allocate memory", "not enough memory")
+    texts = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")  # last: cuBLAS, cuFFT
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(t in str(error) for t in texts))

@@ -45,6 +45,16 @@ def test_it_passes_every_check(name):
     assert [result for result in run_checks(tiny(name, seq_len=128)) if result.status != "pass"] == []
 
 
+@pytest.mark.parametrize(("recompute", "mode"), [(False, "reduce-overhead"), (True, "default")])
+def test_cuda_graphs_give_way_to_activation_checkpointing(monkeypatch, caplog, recompute, mode):
+    modes = set()
+    monkeypatch.setattr(models.base, "missing_compiler", lambda device: None)
+    monkeypatch.setattr(torch, "compile", lambda function, mode, dynamic: modes.add(mode) or function)
+    tiny("GPT", compile="reduce-overhead", activation_checkpointing=recompute).accelerate(torch.device("cuda"))
+    assert modes == {mode}
+    assert ("CUDA graphs cannot" in caplog.text) == recompute
+
+
 @every_architecture
 def test_it_trains_through_the_chunked_loss(name):
     assert ready(name).has_linear_head()
