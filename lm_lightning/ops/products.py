@@ -6,7 +6,7 @@ suits the large products of training, and not attention, the experts' ever new s
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -20,7 +20,7 @@ from lm_lightning.ops.modes import is_eager_training, product_dtype
 @contextmanager
 def wide_products(wanted: bool = True) -> Iterator[None]:
     """A context or a decorator. It changes nothing for other dtypes, devices or CPUs."""
-    with _through_onednn(wanted and _is_wide_amd() and _is_exact()):
+    with _through_onednn() if wanted and _is_wide_amd() and _is_exact() else nullcontext():
         yield
 
 
@@ -32,10 +32,7 @@ def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @contextmanager
-def _through_onednn(on: bool) -> Iterator[None]:
-    if not on:
-        yield
-        return
+def _through_onednn() -> Iterator[None]:
     setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, setting.fp32_precision = setting.fp32_precision, "bf16"
     try:
@@ -54,7 +51,7 @@ def _is_wide_amd() -> bool:
 def _is_exact() -> bool:
     x = torch.linspace(1, 2, 256 * 256, dtype=torch.float32, device="cpu").view(256, 256)
     eye = torch.eye(256, dtype=torch.float32, device="cpu")
-    with torch.autocast("cpu", enabled=False), _through_onednn(True):
+    with torch.autocast("cpu", enabled=False), _through_onednn():
         return all(torch.equal(a @ eye, a) and torch.equal(eye @ a, a) for a in (x, x.T))
 
 

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -49,9 +51,9 @@ def test_the_check_sees_rounding(monkeypatch):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_only_training_uses_them(monkeypatch, training):
-    asked, switch = [], products._through_onednn
+    asked = []
     monkeypatch.setattr(products, "_is_exact", lambda: True)
-    monkeypatch.setattr(products, "_through_onednn", lambda on: asked.append(on) or switch(False))
+    monkeypatch.setattr(products, "_through_onednn", lambda: asked.append(True) or nullcontext())
     x, weight = torch.ones(2, 4, 4, requires_grad=True)
     with torch.set_grad_enabled(training):
         chunked_cross_entropy(feed_forward(x, weight, weight, False), weight, None, torch.arange(4))

@@ -146,12 +146,8 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
         return by_columns
     lists = {key: value for key, value in whole.items() if isinstance(value, list) and have_text(value)}
     if have_text([whole]):
-        if not column and (rule := conventional_rule([whole])):
-            for key in lists.keys() - rule.columns:
-                if 20 * len(rule.text(whole) or "") < _text_length(lists[key]):  # a status beside the data, perhaps
-                    raise BrokenRecord(
-                        1, f"the text may be {rule.description} or the records in {key}: set --data.column"
-                    )
+        if not column:
+            _require_one_record(whole, lists)
         return [whole]
     if column and not lists and not have_text(values):  # records that lack the column, so that the error can say so
         lists = {key: value for key, value in whole.items() if isinstance(value, list) and _are_rows(value)}
@@ -160,6 +156,15 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
     if len(lists) > 1:
         raise BrokenRecord(1, f"there are several lists of records ({', '.join(lists)}), which need a file each")
     return next(iter(lists.values()), [])
+
+
+def _require_one_record(whole: dict[str, Any], lists: dict[str, list[Any]]) -> None:
+    """An object's own text that is far shorter than that of a list in it may be just a status beside the data."""
+    if rule := conventional_rule([whole]):
+        own = len(rule.text(whole) or "")
+        for key in lists.keys() - rule.columns:
+            if 20 * own < _text_length(lists[key]):
+                raise BrokenRecord(1, f"the text may be {rule.description} or the records in {key}: set --data.column")
 
 
 def _are_rows(values: list[Any]) -> bool:

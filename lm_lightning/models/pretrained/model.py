@@ -97,9 +97,8 @@ class Pretrained(LanguageModel):
         # Set past nn.Module, which would register them, and store their weights, under a second name.
         vars(self).update(head=head if found else nn.Identity(), blocks=list(blocks))
 
-        if (
-            text is not network.config
-        ):  # text never reaches a vision or audio tower, and DDP would wait for its gradient
+        # Text never reaches a vision or audio tower, and DDP would wait for its gradient.
+        if text is not network.config:
             network.requires_grad_(False)
             for part in filter(None, (network.get_decoder(), network.get_input_embeddings(), head)):
                 part.requires_grad_(True)
