@@ -13,8 +13,8 @@ from statistics import median
 import torch
 
 from benchmarks.runner import print_header, print_row, spread
-from lm_lightning import building, options
 from lm_lightning.__main__ import run
+from lm_lightning.cli import building, options
 from lm_lightning.optim.build import build_optimizer
 from lm_lightning.training.hardware import keep_freed_memory
 

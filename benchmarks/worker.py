@@ -87,7 +87,7 @@ def training_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 def decoding(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """The seconds of each token of greedy decoding: several times with the cache, and once without."""
-    from lm_lightning.decoding import Decoder
+    from lm_lightning.inference.decoder import Decoder
 
     work = Work(**job["work"])
     torch.manual_seed(0)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lm_lightning.checkpoint import load
     from lm_lightning.errors import UserError
-    from lm_lightning.generation import generate
+    from lm_lightning.inference.generation import generate
 
 __all__ = ["UserError", "generate", "load"]
 
-_HOMES = {"UserError": "errors", "generate": "generation", "load": "checkpoint"}
+_HOMES = {"UserError": "errors", "generate": "inference.generation", "load": "checkpoint"}
 
 
 def __getattr__(name: str) -> Any:

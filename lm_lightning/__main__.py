@@ -39,9 +39,9 @@ def run(argv: list[str]) -> None:
     if not argv or argv[0] in ("-h", "--help"):
         print(USAGE)
     elif argv[0] in ("fit", "validate", "test"):
-        importlib.import_module("lm_lightning.cli").main(argv[0], argv[1:])
+        importlib.import_module("lm_lightning.cli.main").main(argv[0], argv[1:])
     elif argv[0] in COMMANDS:
-        importlib.import_module(f"lm_lightning.commands.{argv[0]}").main(argv[1:])
+        importlib.import_module(f"lm_lightning.cli.commands.{argv[0]}").main(argv[1:])
     else:
         raise UserError(f"{argv[0]!r} is not a command; the commands are {', '.join(COMMANDS)}")
 

@@ -1,6 +1,7 @@
 """The one exception that the command line shows without a traceback."""
 
 import importlib
+import re
 from types import ModuleType
 
 
@@ -33,3 +34,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise UserError(
             f'{module} cannot be imported ({error}): install the "{extra}" extra, with pip install ".[{extra}]"'
         ) from error
+
+
+def printable(text: str) -> str:
+    """Replace the control characters that a terminal would obey. Newlines and tabs stay."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)

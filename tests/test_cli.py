@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from lm_lightning import UserError, building, load, options
+from lm_lightning import UserError, load
+from lm_lightning.cli import building, options
 from lm_lightning.training.hardware import peak_flops
 from tests.runs import ROOT, column, result, rows, run, saved, tiny
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import lm_lightning
 from lm_lightning.__main__ import run
-from lm_lightning.commands.convert import main
+from lm_lightning.cli.commands.convert import main
 from lm_lightning.convert import convert
 from lm_lightning.errors import UserError
 

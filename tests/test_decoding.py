@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lm_lightning.decoding import BatchDecoder
+from lm_lightning.inference.decoder import BatchDecoder
 from tests.models.lively import lively
 
 

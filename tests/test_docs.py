@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from lm_lightning import options
+from lm_lightning.cli import options
 from tests.runs import ROOT, run, tiny, write_corpus
 from tests.training.loggers.offline_wandb import confined
 

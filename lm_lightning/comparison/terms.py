@@ -8,8 +8,8 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from lm_lightning import building, options
 from lm_lightning.checkpoint import import_class
+from lm_lightning.cli import building, options
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
 

@@ -1,10 +1,10 @@
 """Corpora. Text flows one way: source, documents, tokens, shards on disk, windows in a fixed order, batches."""
 
 from lm_lightning.data.base import Corpus
-from lm_lightning.data.fineweb import FineWeb
-from lm_lightning.data.local_text import LocalText
-from lm_lightning.data.mixed import MixedStream
-from lm_lightning.data.source import Source, SourceUnavailable
-from lm_lightning.data.wikitext import WikiText
+from lm_lightning.data.corpora.fineweb import FineWeb
+from lm_lightning.data.corpora.local_text import LocalText
+from lm_lightning.data.corpora.mixed import MixedStream
+from lm_lightning.data.corpora.wikitext import WikiText
+from lm_lightning.data.sources.source import Source, SourceUnavailable
 
 __all__ = ["Corpus", "FineWeb", "LocalText", "MixedStream", "Source", "SourceUnavailable", "WikiText"]

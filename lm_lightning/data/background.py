@@ -19,6 +19,9 @@ R = TypeVar("R")
 
 EXIT_SECONDS = 5
 
+stop_requested = Event()
+"""Set when a signal asks the run to stop. A loader then stops waiting for text that has not arrived."""
+
 
 class _Worker(Thread):
     def __init__(self, work: Callable[[], None], stop: Event) -> None:

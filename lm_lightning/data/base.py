@@ -4,7 +4,6 @@ import glob
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -12,15 +11,15 @@ from typing import Any, ClassVar, Literal
 from lightning.pytorch import LightningDataModule
 
 from lm_lightning.data import vocabulary
-from lm_lightning.data.batches import Rank, ScoredText, ScoringLoader, TrainLoader
-from lm_lightning.data.cache import Cache, digest
-from lm_lightning.data.collection import Collection
-from lm_lightning.data.held_out import Exclusions, HeldOut, hold_out
-from lm_lightning.data.hub_files import HUB_ID, HubFiles
-from lm_lightning.data.local_files import LocalFiles
-from lm_lightning.data.order import Cursor, Order, Position
-from lm_lightning.data.shards import ShardStore
-from lm_lightning.data.source import Source
+from lm_lightning.data.sampling.loader import Rank, ScoredText, ScoringLoader, TrainLoader
+from lm_lightning.data.sampling.order import Cursor, Order, Position
+from lm_lightning.data.scoring.held_out import Exclusions, HeldOut, hold_out
+from lm_lightning.data.sources.collection import Collection
+from lm_lightning.data.sources.hub import HUB_ID, HubFiles
+from lm_lightning.data.sources.local import LocalFiles
+from lm_lightning.data.sources.source import Source
+from lm_lightning.data.store.cache import Cache, digest
+from lm_lightning.data.store.shards import ShardStore
 from lm_lightning.errors import UserError, require, require_positive
 from lm_lightning.tokenization import Tokenizer
 
@@ -62,6 +61,7 @@ class Corpus(LightningDataModule):
     usual_tokenizer: ClassVar[str] = "gpt2"
     reduce_vocab = False
     protocol = "full"
+    rules = 1
 
     def __init__(
         self,
@@ -111,12 +111,12 @@ class Corpus(LightningDataModule):
         """Find a source's files, for a Hub dataset at `commit` if the run has been pinned to one."""
         path = source.path
         if os.path.exists(os.path.expanduser(path)) or glob.has_magic(path):  # noqa: PTH110, PTH111 (these never raise)
-            return LocalFiles(source, self.cache, self.min_chars)
+            return LocalFiles(source, self.cache, self.min_chars, self.rules)
         require(
             HUB_ID.fullmatch(path),
             f"{path} does not exist: give a file, a folder, a glob, or a Hub id with its owner (Salesforce/wikitext)",
         )
-        return HubFiles(source, self.cache, self.min_chars, self.retry_seconds, commit)
+        return HubFiles(source, self.cache, self.min_chars, self.rules, self.retry_seconds, commit)
 
     # What the corpus is
 
@@ -326,7 +326,7 @@ class Corpus(LightningDataModule):
                 "name": name,
                 "streamed": each.streamed,
                 "revision": each.version,
-                "selection": digest(asdict(each.options), each.files["train"] if each.streamed else None),
+                "selection": digest(each.options.identity, each.files["train"] if each.streamed else None),
             }
             for name, each in zip(self.source_names, self.collections, strict=True)
         ]

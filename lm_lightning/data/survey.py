@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from lm_lightning.data.base import Corpus
-from lm_lightning.data.held_out import HELD_OUT, HeldOut
-from lm_lightning.data.order import Cursor, Order
-from lm_lightning.data.shards import Counts, Shard
+from lm_lightning.data.sampling.order import Cursor, Order
+from lm_lightning.data.scoring.held_out import HELD_OUT, HeldOut
+from lm_lightning.data.store.shards import Counts, Shard
 from lm_lightning.errors import require
 
 SAMPLED_SHARDS = 2

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tqdm import tqdm
 
-from lm_lightning.data.cache import digest
-from lm_lightning.data.collection import Collection, Part
 from lm_lightning.data.readers import Passage
-from lm_lightning.data.shards import in_batches
+from lm_lightning.data.sources.collection import Collection, Part
+from lm_lightning.data.store.cache import digest
+from lm_lightning.data.store.shards import in_batches
 from lm_lightning.errors import require
 from lm_lightning.tokenization import ReducedTokenizer, Tokenizer, load_tokenizer, tokenizer_from_state, train_bpe
 

@@ -12,9 +12,9 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from lm_lightning.decoding import BatchDecoder, Decoder, textless_ids
 from lm_lightning.errors import UserError, require, require_positive
-from lm_lightning.generation import sample
+from lm_lightning.inference.decoder import BatchDecoder, Decoder, textless_ids
+from lm_lightning.inference.generation import sample
 from lm_lightning.models import LanguageModel
 from lm_lightning.ops.loss import chunk_rows
 

@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lm_lightning.decoding import Decoder, textless_ids
 from lm_lightning.errors import UserError, require
 from lm_lightning.hf.model import LmLightningConfig, LmLightningForCausalLM
 from lm_lightning.hf.native_tokenizer import native_tokenizer
 from lm_lightning.hf.tokenizer import LmLightningTokenizer
+from lm_lightning.inference.decoder import Decoder, textless_ids
 from lm_lightning.models import LanguageModel, Pretrained
 from lm_lightning.models.pretrained.loading import quietly
 from lm_lightning.tokenization import Tokenizer

@@ -10,8 +10,8 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from lm_lightning import storage
 from lm_lightning.checkpoint import rebuild
-from lm_lightning.decoding import BatchDecoder, Decoder
 from lm_lightning.errors import require
+from lm_lightning.inference.decoder import BatchDecoder, Decoder
 from lm_lightning.models import LanguageModel
 
 

@@ -25,6 +25,8 @@ class Tokenizer(ABC):
     """The largest id plus one."""
     eos_id: int | None
     """The default document separator."""
+    bos_id: int | None = None
+    """The token that the model expects before every text, if any. Callers add it: `encode` does not."""
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:

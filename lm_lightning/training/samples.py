@@ -6,7 +6,7 @@ import lightning as L
 
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError
-from lm_lightning.generation import generate
+from lm_lightning.inference.generation import generate
 from lm_lightning.training.loggers import run_loggers
 from lm_lightning.training.settings import RunSettings
 from lm_lightning.training.sharded import outer_weights

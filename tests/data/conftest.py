@@ -1,6 +1,8 @@
 import pytest
 
-from lm_lightning.data import hub_client, hub_files, local_files
+from lm_lightning.data.sources import hub as hub_files
+from lm_lightning.data.sources import hub_client
+from lm_lightning.data.sources import local as local_files
 from tests.data.hub import serve_corpora
 
 

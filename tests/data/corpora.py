@@ -6,8 +6,8 @@ from itertools import islice
 
 import torch
 
-from lm_lightning.data.batches import Rank
-from lm_lightning.data.order import Cursor
+from lm_lightning.data.sampling.loader import Rank
+from lm_lightning.data.sampling.order import Cursor
 from tests.data.hub import document
 
 SEPARATOR = 256

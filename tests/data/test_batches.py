@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lm_lightning.batch import IGNORE
 from lm_lightning.data import LocalText
-from lm_lightning.data.batches import Rank, ScoredText, ScoringLoader
+from lm_lightning.data.sampling.loader import Rank, ScoredText, ScoringLoader
 from lm_lightning.tokenization import load_tokenizer
 from lm_lightning.tokenization.raw_bytes import ByteTokenizer
 from tests.data.corpora import rows_of, windows, write_folder

@@ -11,8 +11,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lm_lightning.data import Corpus, LocalText, MixedStream, Source, cache, local_text
-from lm_lightning.data.shards import Shard, ShardStore
+from lm_lightning.data import Corpus, LocalText, MixedStream, Source
+from lm_lightning.data.corpora import local_text
+from lm_lightning.data.store import cache
+from lm_lightning.data.store.shards import Shard, ShardStore
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import load_tokenizer
 from lm_lightning.tokenization.raw_bytes import ByteTokenizer
@@ -95,7 +97,7 @@ def test_validation_files_are_scored_whole_and_never_trained_on(tmp_path, book):
 
 
 def test_the_encoding_of_a_file_changes_no_window(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_lightning.data.local_files.PART_BYTES", 10**6)
+    monkeypatch.setattr("lm_lightning.data.sources.local.PART_BYTES", 10**6)
     variants = {
         "clean.txt": PROSE.encode(),
         "windows.TXT": PROSE.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -133,7 +135,7 @@ def test_an_edit_during_a_run_is_refused_and_not_cached(book):
 
 
 def test_a_broken_record_deep_in_a_corpus_comes_out_of_next_with_its_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_lightning.data.local_files.PART_BYTES", 100_000)
+    monkeypatch.setattr("lm_lightning.data.sources.local.PART_BYTES", 100_000)
     path = Path(write_folder(tmp_path / "text", 1, 1500), "0.jsonl")
     path.write_text(path.read_text() + '{"text": "cut sho\n')
     write_records(path.with_name("validation.jsonl"), ["held out"])

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lm_lightning.data import FineWeb, LocalText, MixedStream, Source
-from lm_lightning.data.batches import Rank
-from lm_lightning.data.order import Cursor, Group, schedule
+from lm_lightning.data.sampling.loader import Rank
+from lm_lightning.data.sampling.order import Cursor, Group, schedule
 from lm_lightning.errors import UserError
 from tests.data.corpora import SEPARATOR, as_rank, numbers, one_pass, rows_of, text_of, windows, write_folder
 

@@ -7,7 +7,7 @@ import yaml
 from lm_eval import evaluator
 
 from lm_lightning import checkpoint
-from lm_lightning.commands.harness import main
+from lm_lightning.cli.commands.harness import main
 from lm_lightning.errors import UserError
 from lm_lightning.harness import tasks
 from tests.models.lively import lively

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lm_lightning import checkpoint
-from lm_lightning.commands.export import main
+from lm_lightning.cli.commands.export import main
 from lm_lightning.errors import UserError
 from lm_lightning.hf import LmLightningTokenizer, export
 from lm_lightning.models import Pretrained

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import lm_lightning
 from lm_lightning import checkpoint
-from lm_lightning.commands.export import main
+from lm_lightning.cli.commands.export import main
 from lm_lightning.errors import UserError
 from lm_lightning.models import LanguageModel
 from lm_lightning.tokenization import load_tokenizer

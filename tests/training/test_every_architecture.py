@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lm_lightning import load
-from lm_lightning.generation import generate
+from lm_lightning.inference.generation import generate
 from tests.models.tiny import TINY
 from tests.runs import Job, assert_same_run, column, result, run
 from tests.training.faults import plant

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from lm_lightning import options
+from lm_lightning.cli import options
 from tests.runs import ROOT
 
 

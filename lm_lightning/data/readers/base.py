@@ -20,12 +20,19 @@ class ReadOptions:
         column: The column that holds the text, or a dotted path to a nested one. By default, chosen by its name.
         score_column: The column, or dotted path, that `min_score` applies to.
         min_score: Rows that score less are left out.
+        rules: The version of the reading rules. A stored run keeps the version that it started with.
     """
 
     encoding: str | None = None
     column: str | None = None
     score_column: str | None = None
     min_score: float | None = None
+    rules: int = 1
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """The options as cache keys and checkpoints hold them. Version 1 of the rules keeps its released keys."""
+        return {name: value for name, value in vars(self).items() if name != "rules" or value > 1}
 
     def __post_init__(self) -> None:
         require(self.min_score is None or self.score_column, "min_score needs score_column, the column it applies to")

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from lm_lightning.data.background import pause, stop_signal
-from lm_lightning.data.source import SourceUnavailable
+from lm_lightning.data.sources.source import SourceUnavailable
 from lm_lightning.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """`prepare`: tokenise a corpus ahead of training."""
 
-from lm_lightning import options
-from lm_lightning.commands.inspect import budget_tokens, training_corpus
+from lm_lightning.cli import options
+from lm_lightning.cli.commands.inspect import budget_tokens, training_corpus
 from lm_lightning.data import survey
 from lm_lightning.errors import require_positive
 

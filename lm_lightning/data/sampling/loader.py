@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lm_lightning.batch import IGNORE, Batch
 from lm_lightning.data.background import start
-from lm_lightning.data.order import Position, Reader, schedule
+from lm_lightning.data.sampling.order import Position, Reader, schedule
 from lm_lightning.tokenization import Tokenizer
 
 if TYPE_CHECKING:

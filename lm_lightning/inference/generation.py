@@ -6,8 +6,8 @@ from itertools import islice, takewhile
 import torch
 from torch import Tensor
 
-from lm_lightning.decoding import Decoder, textless_ids
 from lm_lightning.errors import UserError, require, require_positive
+from lm_lightning.inference.decoder import Decoder, textless_ids
 from lm_lightning.models import LanguageModel
 
 

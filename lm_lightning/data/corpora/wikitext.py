@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lm_lightning.data.base import Corpus
-from lm_lightning.data.collection import Collection, Span
-from lm_lightning.data.hub_files import HubFiles
-from lm_lightning.data.local_files import LocalFiles
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.readers.formats import format_of
-from lm_lightning.data.source import Source
+from lm_lightning.data.sources.collection import Collection, Span
+from lm_lightning.data.sources.hub import HubFiles
+from lm_lightning.data.sources.local import LocalFiles
+from lm_lightning.data.sources.source import Source
 from lm_lightning.errors import require
 
 
@@ -87,10 +87,10 @@ class WikiText(Corpus):
     def open(self, source: Source, commit: str | None) -> Collection:
         lines: _Lines
         if self.path is None:
-            lines = _HubLines(source, self.cache, 0, self.retry_seconds, commit)
+            lines = _HubLines(source, self.cache, 0, self.rules, self.retry_seconds, commit)
         else:
             is_clone = Path(source.path, self.config).is_dir()
-            lines = _LocalLines(replace(source, config=self.config) if is_clone else source, self.cache, 0)
+            lines = _LocalLines(replace(source, config=self.config) if is_clone else source, self.cache, 0, self.rules)
         counts = len(lines.files["validation"]), len(lines.files["test"])
         require(
             max(counts) == 1 and (counts[0] or not lines.files["train"]),

@@ -1,9 +1,9 @@
 """`check`: a table of the properties that the model of a config must have."""
 
-from lm_lightning.building import build_corpus, build_model
 from lm_lightning.checks import run_checks
+from lm_lightning.cli.building import build_corpus, build_model
+from lm_lightning.cli.options import parse, run_parser
 from lm_lightning.errors import require
-from lm_lightning.options import parse, run_parser
 
 
 def main(argv: list[str]) -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lm_lightning.data.base import Corpus
-from lm_lightning.data.cache import digest
-from lm_lightning.data.collection import Collection
-from lm_lightning.data.local_files import LocalFiles
 from lm_lightning.data.readers import builtin, builtin_text
-from lm_lightning.data.source import Source
+from lm_lightning.data.sources.collection import Collection
+from lm_lightning.data.sources.local import LocalFiles
+from lm_lightning.data.sources.source import Source
+from lm_lightning.data.store.cache import digest
 
 
 class LocalText(Corpus):
@@ -48,8 +48,8 @@ class LocalText(Corpus):
 
     def open(self, source: Source, commit: str | None) -> Collection:
         if self.path is not None:
-            return LocalFiles(source, self.cache, self.min_chars)
-        files = LocalFiles(replace(source, path=self._builtin_file()), self.cache, self.min_chars)
+            return LocalFiles(source, self.cache, self.min_chars, self.rules)
+        files = LocalFiles(replace(source, path=self._builtin_file()), self.cache, self.min_chars, self.rules)
         files.where = "the built-in text (this Python's documentation)"
         return files
 

@@ -78,7 +78,7 @@ def run_parser(command: str, description: str) -> Parser:
 
 def find_config(name: str) -> Path:
     """The file, or outside a checkout the packaged copy of `configs/NAME.yaml`."""
-    path, package = Path(name), Path(__file__).parent
+    path, package = Path(name), Path(__file__).parents[1]
     copies = [package / path, package.parent / path] if path.parts[:1] == ("configs",) else []
     for candidate in (path, *copies):
         if candidate.is_file():

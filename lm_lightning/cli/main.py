@@ -12,8 +12,9 @@ import torch
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lm_lightning import building, checkpoint, data, options, storage
+from lm_lightning import checkpoint, data, storage
 from lm_lightning.__main__ import COMMANDS
+from lm_lightning.cli import building, options
 from lm_lightning.errors import UserError, require
 from lm_lightning.training import resume
 from lm_lightning.training.evaluate import evaluate

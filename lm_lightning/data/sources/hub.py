@@ -15,13 +15,13 @@ import yaml
 
 from lm_lightning.data import readers
 from lm_lightning.data.background import map_ahead
-from lm_lightning.data.cache import Cache, digest
-from lm_lightning.data.collection import Collection, Part, Span
-from lm_lightning.data.hub_client import HubClient, Refused, RemoteFile
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.readers.columnar import pack_groups
 from lm_lightning.data.readers.formats import RECORDS, format_of
-from lm_lightning.data.source import Source
+from lm_lightning.data.sources.collection import Collection, Part, Span
+from lm_lightning.data.sources.hub_client import HubClient, Refused, RemoteFile
+from lm_lightning.data.sources.source import Source
+from lm_lightning.data.store.cache import Cache, digest
 from lm_lightning.errors import UserError, require
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -38,10 +38,12 @@ _ABOUT = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json",
 class HubFiles(Collection):
     streamed = True
 
-    def __init__(self, source: Source, cache: Cache, min_chars: int, retry_seconds: float, commit: str | None) -> None:
+    def __init__(
+        self, source: Source, cache: Cache, min_chars: int, rules: int, retry_seconds: float, commit: str | None
+    ) -> None:
         defaults = _DEFAULTS.get(source.path.lower(), {})
         source = replace(source, **{key: getattr(source, key) or value for key, value in defaults.items()})
-        super().__init__(source, cache, min_chars)
+        super().__init__(source, cache, min_chars, rules)
         self.where = repo = source.path
         require(not source.validation_path, f"{repo} is on the Hub: validation_path is only for a local source")
         self.client = HubClient(repo, retry_seconds)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lm_lightning.data.base import Corpus
-from lm_lightning.data.source import Source
+from lm_lightning.data.sources.source import Source
 
 
 class FineWeb(Corpus):

@@ -15,10 +15,10 @@ from typing import overload
 import numpy as np
 
 from lm_lightning.data.background import pause
-from lm_lightning.data.cache import STREAMED, VERSION, Cache, digest, keep_while_open
-from lm_lightning.data.collection import Collection, Part
-from lm_lightning.data.held_out import Exclusions
 from lm_lightning.data.readers import Passage
+from lm_lightning.data.scoring.held_out import Exclusions
+from lm_lightning.data.sources.collection import Collection, Part
+from lm_lightning.data.store.cache import STREAMED, VERSION, Cache, digest, keep_while_open
 from lm_lightning.tokenization import Tokenizer
 
 log = logging.getLogger(__name__)

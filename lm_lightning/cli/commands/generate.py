@@ -19,7 +19,7 @@ def main(argv: list[str]) -> None:
     import torch
 
     from lm_lightning.checkpoint import load
-    from lm_lightning.generation import generate, printable
+    from lm_lightning.inference.generation import generate, printable
 
     model = load(sampling.pop("ckpt_path"), sampling.pop("model"))
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")

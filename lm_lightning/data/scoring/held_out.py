@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from lm_lightning.data.cache import digest
-from lm_lightning.data.collection import Collection, Part, Span
 from lm_lightning.data.readers import Passage
+from lm_lightning.data.sources.collection import Collection, Part, Span
+from lm_lightning.data.store.cache import digest
 from lm_lightning.errors import require
 
 HELD_OUT = "held out, or a copy of a held-out document"

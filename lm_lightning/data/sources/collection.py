@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO, ClassVar
 
 import numpy as np
 
 from lm_lightning.data.background import pause
-from lm_lightning.data.cache import Cache, digest
 from lm_lightning.data.readers import Passage
-from lm_lightning.data.source import Source
+from lm_lightning.data.sources.source import Source
+from lm_lightning.data.store.cache import Cache, digest
 
 FIXED_SEED = (0,)
 WHOLE_CHARS = 2**22
@@ -54,8 +54,9 @@ class Collection(ABC):
     version: str  # a commit, or a digest of the content
     files: dict[str, list[str]]  # by split: train, validation, test
 
-    def __init__(self, source: Source, cache: Cache, min_chars: int) -> None:
-        self.source, self.options, self.cache, self.min_chars = source, source.options, cache, min_chars
+    def __init__(self, source: Source, cache: Cache, min_chars: int, rules: int) -> None:
+        self.source, self.cache, self.min_chars, self.rules = source, cache, min_chars, rules
+        self.options = replace(source.options, rules=rules)
         self.passed_over: list[tuple[str, str]] = []
 
     @abstractmethod
@@ -80,7 +81,7 @@ class Collection(ABC):
     @property
     def settings(self) -> list:
         """Whatever else than the files decides the text."""
-        return [type(self).__name__, vars(self.options), self.min_chars]
+        return [type(self).__name__, self.options.identity, self.min_chars]
 
     @property
     def key(self) -> str:

@@ -4,7 +4,7 @@ from os import PathLike
 from typing import Any, Literal, get_type_hints
 
 from lm_lightning.data.base import Corpus
-from lm_lightning.data.source import Source
+from lm_lightning.data.sources.source import Source
 from lm_lightning.errors import require
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_lightning.data.background import map_ahead, start
-from lm_lightning.data.collection import FIXED_SEED, Collection, Part
-from lm_lightning.data.shards import Shard, ShardStore
+from lm_lightning.data.sources.collection import FIXED_SEED, Collection, Part
+from lm_lightning.data.store.shards import Shard, ShardStore
 from lm_lightning.errors import UserError
 
 MAX_GROUP_SHARDS = 128

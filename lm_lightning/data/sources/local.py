@@ -9,11 +9,11 @@ from typing import BinaryIO
 import numpy as np
 
 from lm_lightning.data import readers
-from lm_lightning.data.cache import Cache, digest, stamp
-from lm_lightning.data.collection import Collection, Part, Span
 from lm_lightning.data.readers import Listing, Passage, Piece
 from lm_lightning.data.readers.formats import format_of
-from lm_lightning.data.source import Source
+from lm_lightning.data.sources.collection import Collection, Part, Span
+from lm_lightning.data.sources.source import Source
+from lm_lightning.data.store.cache import Cache, digest, stamp
 from lm_lightning.errors import UserError, require
 
 PART_BYTES = 2**22
@@ -22,8 +22,8 @@ PART_BYTES = 2**22
 class LocalFiles(Collection):
     streamed = False
 
-    def __init__(self, source: Source, cache: Cache, min_chars: int) -> None:
-        super().__init__(source, cache, min_chars)
+    def __init__(self, source: Source, cache: Cache, min_chars: int, rules: int) -> None:
+        super().__init__(source, cache, min_chars, rules)
         self.where = source.path
         listing = _list(source)
         self.passed_over = [(str(path), reason) for path, reason in listing.passed_over]

@@ -1,0 +1,1 @@
+"""The command line: its options, and the one place that turns a config into a run."""

@@ -1,0 +1,1 @@
+"""The corpora that ship with the project, one file each."""

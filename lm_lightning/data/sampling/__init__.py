@@ -1,0 +1,1 @@
+"""The order of training windows, and the loader that batches them."""

@@ -1,0 +1,1 @@
+"""Where text comes from: local files or a dataset on the Hugging Face Hub."""

@@ -1,0 +1,1 @@
+"""Token shards on disk, and the cache folder that holds them."""
