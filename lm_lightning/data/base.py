@@ -26,7 +26,8 @@ from lm_lightning.tokenization import Tokenizer
 log = logging.getLogger(__name__)
 
 Split = Literal["validation", "test"]
-STATE_VERSION = 1
+RULES = 2
+"""The version of the data rules that new runs follow. It is also the version of the data state."""
 LONGEST_DEFAULT_WINDOW = 2048
 COUNTED_BYTES = 2**24
 """The summary gives the tokens of a corpus up to this size, which the first step needs anyway."""
@@ -61,7 +62,7 @@ class Corpus(LightningDataModule):
     usual_tokenizer: ClassVar[str] = "gpt2"
     reduce_vocab = False
     protocol = "full"
-    rules = 1
+    rules = RULES
 
     def __init__(
         self,
@@ -278,7 +279,7 @@ class Corpus(LightningDataModule):
         settings, sources = self._identity
         places = [vars(position) | {"cursor": dict(vars(position.cursor))} for position in self.position]
         return {
-            "version": STATE_VERSION,
+            "version": self.rules,
             "settings": dict(settings),
             "sources": [source | place for source, place in zip(sources, places, strict=True)],
         }
@@ -286,13 +287,14 @@ class Corpus(LightningDataModule):
     def pin(self, state_dict: dict[str, Any]) -> None:
         """Read Hub sources at the commits that a position was reached on. Reads nothing itself."""
         version = state_dict.get("version")
-        require(version == STATE_VERSION, f"The checkpoint's data position has version {version}: upgrade lm_lightning")
+        require(version in (1, RULES), f"The checkpoint's data position has version {version}: upgrade lm_lightning")
         commits = {source["name"]: source["revision"] for source in state_dict["sources"] if source["streamed"]}
         opened = zip(self.source_names, vars(self).get("collections", []), strict=False)
-        if any(collection.version != commits.get(name, collection.version) for name, collection in opened):
+        moved = any(collection.version != commits.get(name, collection.version) for name, collection in opened)
+        if moved or version != self.rules:
             self._held_out, self._scored = {}, {}
             self._forget("collections", "exclusions", "tokenizer", "orders", "train_windows", "_identity")
-        self._commits = commits
+        self._commits, self.rules = commits, state_dict["version"]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a position, at the revisions that it was reached on. Refuses other text or settings."""

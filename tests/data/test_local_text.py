@@ -266,3 +266,4 @@ def test_a_stored_position_of_version_1_goes_on_with_the_same_windows(tmp_path):
     corpus = LocalText(write_records(tmp_path / "a.jsonl", saved["documents"]), **saved["options"])
     corpus.load_state_dict(saved["state"])
     assert windows(corpus, 2) == saved["next_windows"]
+    assert corpus.state_dict()["version"] == corpus.collections[0].options.rules == 1
