@@ -5,6 +5,16 @@ from lm_lightning.data.corpora.fineweb import FineWeb
 from lm_lightning.data.corpora.local_text import LocalText
 from lm_lightning.data.corpora.mixed import MixedStream
 from lm_lightning.data.corpora.wikitext import WikiText
+from lm_lightning.data.sampling.windows import NumberedWindows
 from lm_lightning.data.sources.source import Source, SourceUnavailable
 
-__all__ = ["Corpus", "FineWeb", "LocalText", "MixedStream", "Source", "SourceUnavailable", "WikiText"]
+__all__ = [
+    "Corpus",
+    "FineWeb",
+    "LocalText",
+    "MixedStream",
+    "NumberedWindows",
+    "Source",
+    "SourceUnavailable",
+    "WikiText",
+]

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from lm_lightning.data.base import Corpus
 from lm_lightning.data.sampling.order import Cursor, Order
 from lm_lightning.data.scoring.held_out import HELD_OUT, HeldOut
-from lm_lightning.data.store.shards import Counts, Shard
+from lm_lightning.data.store.shards import Counts, Shard, in_batches
 from lm_lightning.errors import require
 
 SAMPLED_SHARDS = 2
@@ -24,7 +24,7 @@ SAMPLES, SAMPLE_TOKENS = 3, 200
 
 def describe(corpus: Corpus, budget: int | None) -> list[dict[str, Any]]:
     """What each source holds: all of a local one, the start of a stream. `budget` is the run's length in tokens."""
-    sources = zip(corpus.source_names, corpus.shares, corpus.orders, corpus.held_out("validation"), strict=True)
+    sources = zip(corpus.source_names, corpus.shares, corpus.orders, corpus.text.held_out("validation"), strict=True)
     return [
         {"name": name, "share": share} | _describe(order, held_out, budget and budget * share)
         for name, share, order, held_out in sources
@@ -41,15 +41,16 @@ def _describe(order: Order, held_out: HeldOut, budget: float | None) -> dict[str
         starts = [start for start in [0, *shard.ends[:SAMPLES].tolist()] if start < len(run)]
         for start, end in zip(starts[: SAMPLES - len(samples)], [*starts[1:], len(run)], strict=False):
             samples.append(tokenizer.decode(run[start : min(end, start + SAMPLE_TOKENS)]))
+    batches = (tokenizer.encode_batch([passage.text for passage in batch]) for batch in in_batches(held_out.passages()))
     validation = Counts(
-        documents=len(held_out.texts),
-        bytes=sum(len(text.encode()) for text in held_out.texts),
-        tokens=sum(map(len, tokenizer.encode_batch(held_out.texts))),
-        dropped=Counter(held_out.dropped),
+        documents=held_out.count,
+        bytes=held_out.bytes,
+        tokens=sum(len(ids) for batch in batches for ids in batch),
+        dropped=Counter() if held_out.carved else Counter(held_out.dropped),
     )
     if not collection.streamed:
         counts += replace(validation, documents=0) if held_out.cuts else validation
-        if not held_out.cuts and not collection.files["validation"]:
+        if held_out.carved and not held_out.cuts:
             counts.dropped -= Counter({HELD_OUT: validation.documents})  # leaves only the copies
     return {
         "path": collection.where,

@@ -1,3 +1,5 @@
+import lzma
+
 import pytest
 
 from lm_lightning.batch import IGNORE
@@ -33,6 +35,7 @@ def test_the_hub_and_a_folder_give_the_text_of_each_protocol(hub, folder, local)
     assert scored(guide.test_dataloader()) == [byte for at, byte in enumerate(data) if at % 50]
     strided = WikiText(protocol="huggingface", stride=20, **options)
     assert bytes(scored(strided.test_dataloader())) == data[1:]
+    xz = lzma.compress(data)
     assert strided.report("test") == {
         "corpus": "wikitext" if local else "wikitext-2",
         "split": "test",
@@ -40,6 +43,8 @@ def test_the_hub_and_a_folder_give_the_text_of_each_protocol(hub, folder, local)
         "window": 50,
         "stride": 20,
         "spelled_bytes": 0,
+        "partial": False,
+        "xz_bpb": pytest.approx(8 * len(xz) / len(data), rel=0.02),
     }
 
 

@@ -101,16 +101,16 @@ class Outage(L.Callback):
         self.left, self.rank = after, rank
 
     def on_train_start(self, trainer, _):
-        move_to = trainer.datamodule.move_to
+        advance = trainer.datamodule.progress.advance
 
-        def failing(position):
+        def failing(*args):
             self.left -= 1
             if self.left < 0:
                 raise SourceUnavailable("the source is gone")
-            move_to(position)
+            advance(*args)
 
         if trainer.global_rank == self.rank:
-            trainer.datamodule.move_to = failing
+            trainer.datamodule.progress.advance = failing
 
 
 class Windows(L.Callback):

@@ -1,4 +1,4 @@
-"""WikiText, whose rows are lines of one running text and not documents."""
+"""WikiText. Its rows are the lines of one running text, and not separate documents."""
 
 import re
 from collections import Counter
@@ -10,6 +10,7 @@ from typing import Any, Literal
 from lm_lightning.data.base import Corpus
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.readers.formats import format_of
+from lm_lightning.data.scoring.protocol import ScoringProtocol
 from lm_lightning.data.sources.collection import Collection, Span
 from lm_lightning.data.sources.hub import HubFiles
 from lm_lightning.data.sources.local import LocalFiles
@@ -18,8 +19,10 @@ from lm_lightning.errors import require
 
 
 class _Lines(Collection):
+    """Joins rows into running text. A scored split is read as one passage, so that it is tokenised in one piece."""
+
     joiner = ""
-    """Between the rows of the scored splits."""
+    """What goes between the rows of the scored splits."""
 
     @property
     def settings(self) -> list:
@@ -83,6 +86,14 @@ class WikiText(Corpus):
             return [Source(self.path, revision=self.revision, name="wikitext")]
         name = self.config.removesuffix("-v1").removesuffix("-raw")
         return [Source("Salesforce/wikitext", config=self.config, revision=self.revision, name=name)]
+
+    def scoring_protocol(self) -> ScoringProtocol:
+        if self.protocol == "full":
+            return super().scoring_protocol()
+        # The guide's window counts its last target too, and only the tokenizer's own BOS comes before the text.
+        window = self.seq_len
+        require(window > 1, "--data.protocol huggingface scores nothing in a window of one token: raise --data.seq_len")
+        return ScoringProtocol(self.protocol, window, window - 1, self.stride or window, self.markers.bos, None)
 
     def open(self, source: Source, commit: str | None) -> Collection:
         lines: _Lines

@@ -1,33 +1,43 @@
-"""From windows of tokens to the batches of one rank."""
+"""The loaders, which deal windows to the ranks and turn them into batches of tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from threading import Event
-from typing import TYPE_CHECKING
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from lightning.pytorch import Trainer
 
 from lm_lightning.batch import IGNORE, Batch
 from lm_lightning.data.background import start
-from lm_lightning.data.sampling.order import Position, Reader, schedule
-from lm_lightning.tokenization import Tokenizer
-
-if TYPE_CHECKING:
-    from lm_lightning.data.base import Corpus
+from lm_lightning.data.sampling.order import Position
+from lm_lightning.data.sampling.windows import Arrays, Positions, stack
+from lm_lightning.errors import require
 
 
 @dataclass(frozen=True)
 class Rank:
-    """This process among those that share each step."""
+    """This process, among those that share each step."""
 
     index: int = 0
     count: int = 1
     on_gpu: bool = False
     gpu_index: int = -1
 
-    def batch(self, **arrays: NDArray) -> Batch:
+    @classmethod
+    def of(cls, trainer: Trainer | None) -> Self:
+        if trainer is None:
+            return cls()
+        device = trainer.strategy.root_device
+        return cls(trainer.global_rank, trainer.world_size, device.type == "cuda", device.index or 0)
+
+    def rows(self, size: int) -> slice:
+        """This rank's part of the windows that all ranks take together, `size` each."""
+        return slice(self.index * size, (self.index + 1) * size)
+
+    def batch(self, arrays: Arrays) -> Batch:
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         if self.on_gpu:
             with torch.cuda.device(self.gpu_index):  # a new thread would open a context on GPU 0
@@ -35,57 +45,60 @@ class Rank:
         return Batch(**tensors)  # type: ignore[typeddict-item]
 
 
-class TrainLoader:
-    """Endless batches from the corpus's position, which moves only as a batch is handed out.
+class Progress:
+    """How far the loader has come, and where the optimiser step in progress began.
 
-    It is no DataLoader and has no `state_dict`, so Lightning neither shards it again nor saves one rank's view of it.
+    A checkpoint holds no half-accumulated gradients, so it must hold the position at which its step began.
     """
 
-    def __init__(self, corpus: "Corpus", rank: Rank) -> None:
+    def __init__(self, sources: int) -> None:
+        self.reset((Position(),) * sources)
+
+    def reset(self, position: Positions) -> None:
+        self.handed_out = self._step_start = position
+        self._step: tuple[int, int] | None = None
+
+    def advance(self, position: Positions, trainer: Trainer | None) -> None:
+        """Record a batch as it is handed out."""
+        self._step_start = self.at(trainer)
+        self._step = (id(trainer), trainer.global_step) if trainer and trainer.training else None
+        self.handed_out = position
+
+    def at(self, trainer: Trainer | None) -> Positions:
+        in_progress = trainer is not None and self._step == (id(trainer), trainer.global_step)
+        return self._step_start if in_progress else self.handed_out
+
+
+class TrainLoader:
+    """Endless batches from a `Corpus`'s position.
+
+    It is not a `DataLoader` and has no `state_dict`, so Lightning neither shards it again nor saves one rank's state.
+    """
+
+    def __init__(self, corpus: Any, rank: Rank) -> None:
         self.corpus, self.rank = corpus, rank
 
     def __len__(self) -> int:
-        return 2**62  # Lightning reads a loader of unknown length one batch ahead
+        return 2**62  # Lightning would read a loader of unknown length one batch ahead
 
     def __iter__(self) -> Iterator[Batch]:
-        corpus = self.corpus
+        corpus, rank = self.corpus, self.rank
         while True:
             stop, size = Event(), corpus.batch_size
-            batches = self._batches(corpus.position, size, stop)
+            arrays = corpus.training_windows().batches(corpus.position, size * rank.count, rank.rows(size), stop)
+            batches = ((rank.batch(fields), position) for fields, position in arrays)
             try:
-                for batch, position in _one_ahead(batches, stop) if self.rank.on_gpu else batches:
-                    corpus.move_to(position)
+                for batch, position in _prefetch(batches, stop) if rank.on_gpu else batches:
+                    corpus.progress.advance(position, corpus.trainer)
                     yield batch
-                    if corpus.position is not position or corpus.batch_size != size:
-                        break  # rewound or resized since: start again from there
+                    if corpus.progress.handed_out is not position or corpus.batch_size != size:
+                        break  # a state was loaded or the batch size changed, as the Tuner does: start from there
             finally:
                 stop.set()
 
-    def _batches(
-        self, position: Sequence[Position], size: int, stop: Event
-    ) -> Iterator[tuple[Batch, tuple[Position, ...]]]:
-        corpus, first = self.corpus, self.rank.index * size
-        readers = [Reader(order, place, stop) for order, place in zip(corpus.orders, position, strict=True)]
-        weights = np.array(corpus.shares)
-        separator = IGNORE if corpus.insert_separator == "none" else corpus.separator
-        byte_lengths = np.where(np.arange(corpus.tokenizer.vocab_size) == separator, 0, corpus.tokenizer.byte_lengths)
-        while True:
-            sources = schedule(weights, [reader.position.windows for reader in readers], size * self.rank.count)
-            mine, rows = sources[first : first + size], []
-            for dealt, read in ((sources[:first], False), (mine, True), (sources[first + size :], False)):
-                for reader, count in zip(readers, np.bincount(dealt).tolist(), strict=False):
-                    rows += reader.advance(count, read=read)
-            windows = np.concatenate(rows).reshape(size, -1)  # (batch, seq_len + 1), source by source
-            if len(readers) > 1:
-                windows[mine.argsort(kind="stable")] = windows.copy()
-            inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
-            sizes, is_text = byte_lengths.take(targets, mode="clip"), targets != separator  # unchecked is faster
-            batch = self.rank.batch(inputs=inputs, targets=targets, bytes=sizes, is_text=is_text, source=mine)
-            yield batch, tuple(reader.position for reader in readers)
 
-
-def _one_ahead(items: Iterator, stop: Event) -> Iterator:
-    """Make the next item of an endless iterator while this one is used."""
+def _prefetch(items: Iterator, stop: Event) -> Iterator:
+    """Make the next item of an endless iterator on a thread, while the current one is used."""
     following = start(next, items, stop=stop)
     while True:
         item = following.result()
@@ -93,63 +106,27 @@ def _one_ahead(items: Iterator, stop: Event) -> Iterator:
         yield item
 
 
-@dataclass(frozen=True)
-class ScoredText:
-    """One source's held-out documents, end to end."""
+class ScoringWindows(Protocol):
+    """A list of windows of one shape, or anything else that has a length and can be iterated many times."""
 
-    tokens: NDArray[np.uint32]
-    bytes: NDArray[np.int32]
-    is_text: NDArray[np.bool_]
-
-    @classmethod
-    def of(cls, texts: Sequence[str], tokenizer: Tokenizer, opening: list[int], between: list[int]) -> "ScoredText":
-        runs: list[tuple[NDArray, NDArray, NDArray]] = []
-        for text, ids in zip(texts, tokenizer.encode_batch(texts), strict=True):
-            separators = np.array(between if runs else opening, np.uint32)
-            runs.append((separators, np.zeros(len(separators)), np.zeros(len(separators), bool)))
-            runs.append((ids, _share_bytes(tokenizer.byte_lengths[ids], len(text.encode())), np.ones(len(ids), bool)))
-        tokens, sizes, is_text = map(np.concatenate, zip(*runs, strict=True))
-        return cls(tokens, sizes.astype(np.int32), is_text)
-
-
-def _share_bytes(lengths: NDArray[np.int64], total: int) -> NDArray[np.int64]:
-    """Scale the tokens' lengths to add up to the text's, which a tokenizer that normalises may have changed."""
-    if lengths.sum() == total or not len(lengths):
-        return lengths
-    ends = np.cumsum(np.maximum(lengths, 1))
-    return np.diff(np.rint(ends * (total / ends[-1])).astype(np.int64), prepend=0)
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Arrays]: ...
 
 
 class ScoringLoader:
-    """Scores every token once. All ranks get as many batches, filled up with rows that score nothing."""
+    """Gives each window to one rank. All ranks get the same number of batches, padded with rows that score nothing."""
 
-    def __init__(self, texts: Sequence[ScoredText], width: int, stride: int, batch_size: int, rank: Rank) -> None:
-        self.texts, self.width, self.batch_size, self.rank = texts, width, batch_size, rank
-        self.windows = []  # the source, the first input, the first target to score, the end of the targets
-        for source, text in enumerate(texts):
-            begin, scored = 0, 1
-            while scored < len(text.tokens):
-                end = min(begin + width + 1, len(text.tokens))
-                if (first := max(scored, begin + 1)) < end:
-                    self.windows.append((source, begin, first, end))
-                begin, scored = begin + stride, end
+    def __init__(self, windows: ScoringWindows, batch_size: int, rank: Rank) -> None:
+        require(len(windows), "The held-out text is too short to score: give more of it")
+        self.windows, self.rank = windows, rank
+        self.size = min(batch_size, -(-len(windows) // rank.count))  # a larger batch would only add padding
 
     def __len__(self) -> int:
-        return max(1, -(-len(self.windows) // (self.batch_size * self.rank.count)))
+        return -(-len(self.windows) // (self.size * self.rank.count))
 
     def __iter__(self) -> Iterator[Batch]:
-        # With fewer windows than rows, the rest would be all padding in every batch.
-        rows = max(1, min(self.batch_size, -(-len(self.windows) // self.rank.count)))
-        for index in range(len(self)):
-            top = (index * self.rank.count + self.rank.index) * rows
-            inputs, sizes = np.zeros((2, rows, self.width), np.int64)
-            targets, is_text = np.full_like(inputs, IGNORE), np.zeros_like(inputs, bool)
-            sources = np.zeros(rows, np.int64)
-            for row, (source, begin, first, end) in enumerate(self.windows[top : top + rows]):
-                text, scored = self.texts[source], np.s_[row, first - begin - 1 : end - begin - 1]
-                inputs[row, : end - begin - 1] = text.tokens[begin : end - 1]
-                targets[scored] = text.tokens[first:end]
-                sizes[scored] = text.bytes[first:end]
-                is_text[scored] = text.is_text[first:end]
-                sources[row] = source
-            yield self.rank.batch(inputs=inputs, targets=targets, bytes=sizes, is_text=is_text, source=sources)
+        windows, total = iter(self.windows), self.size * self.rank.count
+        while taken := list(islice(windows, total)):
+            blank = {name: np.full_like(array, IGNORE if name == "targets" else 0) for name, array in taken[0].items()}
+            taken += [blank] * (total - len(taken))
+            yield self.rank.batch(stack(taken[self.rank.rows(self.size)]))

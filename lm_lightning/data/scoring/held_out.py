@@ -1,56 +1,111 @@
-"""The text that is scored and never trained on. Its choice depends on neither seed nor tokenizer."""
+"""The text that is scored and never trained on. Which text that is depends on neither the seed nor the tokenizer."""
 
 import hashlib
+import json
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
 
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.sources.collection import Collection, Part, Span
 from lm_lightning.data.store.cache import digest
 from lm_lightning.errors import require
 
+Split = Literal["validation", "test"]
+
 HELD_OUT = "held out, or a copy of a held-out document"
 DEFAULT_BYTES = 2_000_000
 FEW_FILES = 20
-SAMPLED_PARTS = 64  # so that a filter which keeps nothing is found out without reading a whole stream
+SAMPLED_PARTS = 64  # so that a filter which keeps nothing is noticed without reading a whole stream
 SHARE = 10
-"""One part in this many is held out."""
+"""One byte in this many is held out."""
+DOCUMENT_SHARE = 6
+"""At most one document in this many is held out, however small the documents are."""
+HASH_BYTES = 12
 
 
 @dataclass
 class HeldOut:
-    texts: list[str] = field(default_factory=list)
+    """One source's text for one split. The text stays in a file of the cache, with one JSON passage on each line."""
+
     how: str = "none"
-    complete: bool = True  # False if a split was cut short by the limit
+    complete: bool = True  # False if `val_bytes` cut a split short
+    carved: bool = False  # taken from the training files, and not from a split of its own
     cuts: dict[str, list[int]] = field(default_factory=dict)  # by file version: a span's start, and characters into it
-    dropped: dict[str, int] = field(default_factory=dict)
+    read: int = 0  # documents that were read to choose the text
+    dropped: dict[str, int] = field(default_factory=dict)  # rows that were left out while reading them, by reason
+    count: int = 0  # documents
+    bytes: int = 0
+    digest: str = ""  # of the file
+    path: Path | None = None
+
+    def passages(self) -> Iterator[Passage]:
+        if self.path:
+            with self.path.open("rb") as file:
+                yield from (Passage(*json.loads(line)) for line in file)
+
+    def documents(self) -> Iterator[str]:
+        pieces: list[str] = []
+        for passage in self.passages():
+            if passage.first and pieces:
+                yield "".join(pieces)
+                pieces = []
+            pieces.append(passage.text)
+        if pieces:
+            yield "".join(pieces)
 
 
-def hold_out(collection: Collection, split: str, limit: int | None) -> HeldOut:
-    """A source's own validation or test split, or else, for validation, a part of its training text."""
-
-    def choose() -> HeldOut:
-        if collection.files[split]:
-            return _read_split(collection, split, limit or math.inf)
-        return _carve(collection, limit or DEFAULT_BYTES)
-
+def hold_out(collection: Collection, split: Split, limit: int | None) -> HeldOut:
+    """A source's own validation or test split. Without a validation split, a part of its training text."""
     if not (collection.files[split] or (split == "validation" and collection.files["train"])):
         return HeldOut()
-    key = digest(collection.key, split, limit)
-    return HeldOut(**collection.cache.remember("held-out", key, lambda: vars(choose())))
+    cache, key = collection.cache, digest(collection.key, split, limit)
+    path = cache.path("held-out-text", key)
+
+    def save() -> dict[str, Any]:
+        held_out = HeldOut(carved=not collection.files[split])
+        if stored := cache.recall("held-out", key):  # an older cache has the text inline, and may be used offline
+            passages = _whole(stored.pop("texts"))
+            vars(held_out).update(stored)
+        elif held_out.carved:
+            passages = _whole(_carve(collection, limit or DEFAULT_BYTES, held_out))
+        else:
+            passages = _read_split(collection, split, limit or math.inf, held_out)
+        with cache.writing("held-out-text", key) as write:
+            for passage in passages:
+                held_out.count += passage.first
+                held_out.bytes += len(passage.text.encode())
+                write(json.dumps(passage, ensure_ascii=False).encode() + b"\n")
+        return asdict(held_out) | {"digest": cache.file_digest(path)}
+
+    facts = cache.remember("held-out-facts", key, save)
+    if not path.exists() or cache.file_digest(path) != facts["digest"]:
+        facts = cache.remember("held-out-facts", key, save, refresh=True)
+    return HeldOut(**facts | {"path": path})
 
 
 class Exclusions:
-    """Keeps the held-out text of all of a corpus's sources, and exact copies of it, out of training."""
+    """Keeps the held-out text of all of a corpus's sources, and exact copies of its documents, out of training."""
 
-    def __init__(self, held_out: Sequence[HeldOut]) -> None:
+    def __init__(self, held_out: Sequence[HeldOut], rules: int) -> None:
         self.cuts = {version: cut for each in held_out for version, cut in each.cuts.items()}
-        self.hashes = {_hash(text) for each in held_out for text in each.texts}
-        self.lengths = {len(text) for each in held_out for text in each.texts}  # spares most documents the hash
-        self.key = digest(self.cuts, sorted(self.hashes))
+        self.lengths: set[int] = set()  # spares most training documents the hash
+        hashes = bytearray()
+        for length, document_hash in (pair for each in held_out for pair in _hash_documents(each.passages())):
+            self.lengths.add(length)
+            hashes += document_hash
+        self.hashes = np.unique(np.frombuffer(hashes, f"S{HASH_BYTES}"))  # a set would take ten times the memory
+        listed = self.hashes.tobytes()
+        if rules == 1:  # the key that names the shards of runs under these rules
+            self.key = digest(self.cuts, listed.hex(" ", HASH_BYTES).split())
+        else:
+            self.key = digest(self.cuts, hashlib.sha256(listed).hexdigest())
 
     def training_text(self, collection: Collection, part: Part, dropped: Counter[str]) -> Iterator[Passage]:
         for span in part.spans:
@@ -59,82 +114,94 @@ class Exclusions:
                 continue
             passages = collection.passages(span, dropped)
             for passage in _head(passages, int(chars)) if span.start == start else passages:
-                if len(passage.text) in self.lengths and _hash(passage.text) in self.hashes:
+                if len(passage.text) in self.lengths and self._is_held_out(passage.text):
                     dropped[HELD_OUT] += 1
                 else:
                     yield passage
 
+    def _is_held_out(self, text: str) -> bool:
+        wanted = _hash(text)
+        at = int(self.hashes.searchsorted(wanted))
+        return self.hashes[at : at + 1].tobytes() == wanted
 
-def _read_split(collection: Collection, split: str, limit: float) -> HeldOut:
-    documents: list[list[str]] = []
+
+def _read_split(collection: Collection, split: Split, limit: float, held_out: HeldOut) -> Iterator[Passage]:
+    """The split's documents that fit in `limit` bytes, or the start of a longer one. Fills in `held_out`."""
     dropped: Counter[str] = Counter()
-    complete = True
     spans = (span for file in collection.files[split] for span in collection.spans(file))
     for passage in (passage for span in spans for passage in collection.passages(span, dropped)):
-        text, data = passage.text, passage.text.encode()
-        if len(data) > limit:
-            complete = False
-            if passage.first and documents:
-                break
-            text = data[: int(limit)].decode(errors="ignore")
-        if passage.first or not documents:
-            documents.append([])
-        documents[-1].append(text)
-        if not complete:
+        data, opens_split = passage.text.encode(), held_out.read == 0
+        held_out.complete = len(data) <= limit
+        if not held_out.complete and passage.first and not opens_split:
+            break
+        text = passage.text if held_out.complete else data[: int(limit)].decode(errors="ignore")
+        held_out.read += passage.first or opens_split
+        yield Passage(text, passage.first or opens_split, passage.last)
+        if not held_out.complete:
             break
         limit -= len(data)
-    how = f"the {split} split" if complete else f"the start of the {split} split"
-    return HeldOut(["".join(pieces) for pieces in documents], how, complete, dropped=dropped)
+    held_out.how = f"the {split} split" if held_out.complete else f"the start of the {split} split"
+    held_out.dropped = dict(dropped)
 
 
-def _carve(collection: Collection, limit: int) -> HeldOut:
+def _carve(collection: Collection, limit: int, held_out: HeldOut) -> list[str]:
+    """Choose validation text from the training files: whole documents, or the ends of texts. Fills in `held_out`."""
     files = collection.files["train"]
     few_texts = len(files) < FEW_FILES and all(span.prose for file in files for span in collection.spans(file)[:1])
-    texts, room = ([], limit) if few_texts else _documents(collection, limit)
-    documents = HeldOut(texts, "a fixed set of documents")
-    if texts and room / 4 <= _size(documents) <= limit:
+    documents, wanted = ([], limit) if few_texts else _pick_documents(collection, limit, held_out)
+    held_out.how = "a fixed set of documents"
+    if documents and wanted / 4 <= _size(documents) <= limit:
         return documents
-    # Whole books are too large, and the few small documents beside them are no sample of the corpus.
-    spread = files[:: math.ceil(len(files) / FEW_FILES)]
-    prose = {spans[0].version: spans for spans in map(collection.spans, spread) if spans and spans[0].prose}
+
+    # Whole books are too large to hold out, and the few small documents beside them do not represent the corpus.
+    if collection.rules >= 2 and not collection.streamed and len(files) > FEW_FILES:
+        chosen = sorted(files, key=lambda file: -sum(span.size for span in collection.spans(file) if span.prose))
+    else:
+        chosen = files[:: math.ceil(len(files) / FEW_FILES)]
+    texts = {spans[0].version: spans for spans in map(collection.spans, chosen[:FEW_FILES]) if spans and spans[0].prose}
     require(
-        prose or texts,
+        texts or documents,
         f"{collection.where} has fewer than two different documents, so none can be held out: "
         "check the filters on it, or give validation text of its own (--data.validation_path)",
     )
-    held_out = HeldOut(how="the end of each text")
-    for version, spans in prose.items():
-        text, cut = _tail(collection, spans, max(4, limit // len(prose)))
-        if text:
-            held_out.texts.append(text)
-            held_out.cuts[version] = cut
-    choices = [each for each in (held_out, documents) if _size(each)]
-    return min(choices, key=lambda each: abs(math.log(_size(each) / max(room, 1))), default=held_out)
+    tails = {version: _tail(collection, spans, max(4, limit // len(texts))) for version, spans in texts.items()}
+    ends = [text for text, _ in tails.values() if text]
+
+    def misfit(choice: list[str]) -> float:
+        return abs(math.log(_size(choice) / max(wanted, 1))) if _size(choice) else math.inf
+
+    if misfit(documents) < misfit(ends):
+        return documents
+    held_out.how = "the end of each text" if len(files) <= FEW_FILES else f"the ends of {len(ends)} texts"
+    held_out.cuts = {version: cut for version, (text, cut) in tails.items() if text}
+    return ends
 
 
-def _size(held_out: HeldOut) -> int:
-    return sum(len(text.encode()) for text in held_out.texts)
-
-
-def _documents(collection: Collection, limit: int) -> tuple[list[str], int]:
-    """A tenth of a fixed sample, picked by hash, and the bytes wanted. None of fewer than two whole documents."""
-    sample: dict[str, str] = {}
+def _pick_documents(collection: Collection, limit: int, held_out: HeldOut) -> tuple[list[str], int]:
+    """A tenth of a fixed sample, picked by hash, and that tenth's ideal size. Picks none from a single document."""
+    sample: dict[bytes, str] = {}
     seen = 0
+    dropped: Counter[str] = Counter()
     spans = (span for part in islice(collection.all_parts(), SAMPLED_PARTS) for span in part.spans)
-    for passage in (passage for span in spans for passage in collection.passages(span, Counter())):
+    for passage in (passage for span in spans for passage in collection.passages(span, dropped)):
         if passage.first and passage.last:
             sample[_hash(passage.text)] = passage.text
-        if (seen := seen + len(passage.text.encode())) >= SHARE * limit and (len(sample) > 1 or not passage.last):
+        held_out.read += passage.first
+        seen += len(passage.text.encode())
+        if seen >= SHARE * limit and (len(sample) > 1 or not passage.last):
             break
+    held_out.dropped = dict(dropped)
     if len(sample) < 2:
         return [], limit
-    texts, wanted = [], min(limit, seen // SHARE)
-    room = wanted
-    for _, text in sorted(sample.items())[:-1]:
-        if (size := len(text.encode())) <= room:
-            texts.append(text)
+    most = max(1, len(sample) // DOCUMENT_SHARE) if collection.rules >= 2 else len(sample)
+    wanted = room = min(limit, seen // SHARE)
+    picked: list[str] = []
+    for _, text in sorted(sample.items())[:-1]:  # at least one document stays in training
+        size = len(text.encode())
+        if size <= room and len(picked) < most:
+            picked.append(text)
             room -= size
-    return texts or [min(sample.values(), key=lambda text: (len(text), text))], wanted
+    return picked or [min(sample.values(), key=lambda text: (len(text), text))], wanted
 
 
 def _tail(collection: Collection, spans: list[Span], limit: int) -> tuple[str, list[int]]:
@@ -152,8 +219,8 @@ def _tail(collection: Collection, spans: list[Span], limit: int) -> tuple[str, l
         lengths.append(length)
         if sum(lengths) >= SHARE * limit:
             break
-    total = sum(lengths)
-    text = text[max(0, len(text) - math.ceil(total / SHARE)) :].encode()[-limit:].decode(errors="ignore")
+    last_tenth = text[max(0, len(text) - math.ceil(sum(lengths) / SHARE)) :]
+    text = last_tenth.encode()[-limit:].decode(errors="ignore")
     rest = len(text)
     for span, length in zip(reversed(spans), lengths, strict=False):
         if rest < length:
@@ -171,5 +238,27 @@ def _head(passages: Iterable[Passage], chars: int) -> Iterator[Passage]:
         yield passage
 
 
-def _hash(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+def _whole(texts: list[str]) -> Iterator[Passage]:
+    return (Passage(text, True, True) for text in texts)
+
+
+def _size(texts: list[str]) -> int:
+    return sum(len(text.encode()) for text in texts)
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=HASH_BYTES).digest()
+
+
+def _hash_documents(passages: Iterable[Passage]) -> Iterator[tuple[int, bytes]]:
+    """Each document's length and `_hash`, without joining its passages."""
+    hasher, length = None, 0
+    for passage in passages:
+        if hasher is None or passage.first:
+            if hasher:
+                yield length, hasher.digest()
+            hasher, length = hashlib.blake2b(digest_size=HASH_BYTES), 0
+        hasher.update(passage.text.encode())
+        length += len(passage.text)
+    if hasher:
+        yield length, hasher.digest()

@@ -1,0 +1,79 @@
+"""The data's part of a checkpoint: which text a run reads, under which settings, and how far it has come.
+
+The state holds `version`, `settings` and `sources`. Each source has its `name`, its `revision` (a commit, or a digest
+of its content), a digest of the options that select its text, and its position. A local source also has `trained`,
+a sample of fingerprints of its training text, which `leaks` reads.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from lm_lightning.data.sampling.order import Cursor, Position
+from lm_lightning.data.sampling.windows import Positions
+from lm_lightning.data.sources.collection import Collection
+from lm_lightning.data.store.cache import digest
+from lm_lightning.data.text import CorpusText
+from lm_lightning.errors import require
+
+RULES = 2
+"""The version of the data rules that new runs follow. A state's version is the rules that its run started with."""
+ADVICE = "restore it to resume, or start a new run with another --run_dir"
+
+
+def settings_of(corpus: Any) -> dict[str, Any]:
+    """The settings of a `Corpus` that its windows depend on."""
+    markers = corpus.markers
+    settings = {"tokenizer": corpus.tokenizer.fingerprint, "separator": markers.separator, "bos": markers.bos}
+    names = ["seed", "seq_len", "insert_separator", "min_chars", "max_documents", "max_tokens"]
+    names += ["shuffle_documents", "val_bytes", "shares"]
+    return settings | {name: getattr(corpus, name) for name in names}
+
+
+def selection(collection: Collection) -> str:
+    """A digest of the options that choose text from a source's files."""
+    return digest(collection.options.identity, collection.files["train"] if collection.streamed else None)
+
+
+def dump(text: CorpusText, rules: int, settings: dict[str, Any], positions: Positions) -> dict[str, Any]:
+    sources = [asdict(position) for position in positions]
+    for source, name, collection, sample in zip(sources, text.names, text.collections, text.samples, strict=False):
+        source |= {"name": name, "streamed": collection.streamed, "revision": collection.version}
+        source |= {"asked_revision": collection.source.revision, "selection": selection(collection)}
+        if sample:
+            source["trained"] = sample.record
+    return {"version": rules, "settings": settings, "sources": sources}
+
+
+def text_sources(state: dict[str, Any]) -> list[dict[str, Any]]:
+    """The saved sources that are text. A corpus that generates its windows saves only a position."""
+    return [source for source in state["sources"] if "revision" in source]
+
+
+def pins(state: dict[str, Any]) -> tuple[int, dict[str, str]]:
+    """The rules of a saved run, and the commit of each of its Hub datasets."""
+    version = state.get("version")
+    require(version in (1, RULES), f"The checkpoint's data position has version {version}: upgrade lm_lightning")
+    return state["version"], {each["name"]: each["revision"] for each in text_sources(state) if each["streamed"]}
+
+
+def load(state: dict[str, Any], text: CorpusText, settings: Callable[[], dict[str, Any]]) -> Positions:
+    """The saved positions, if the text and the settings are the same.
+
+    The text is compared first, because getting the settings may fit a tokenizer to it.
+    """
+    saved = text_sources(state)
+    names = [source["name"] for source in saved]
+    require(len(saved) == len(text.names), f"The run was started on the sources {', '.join(names)}: {ADVICE}")
+    for source, collection in zip(saved, text.collections, strict=True):
+        where, asked = collection.where, collection.source.revision
+        same = source["revision"] == collection.version
+        require(same, f"The text of {where} is not what the run was started on: {ADVICE}")
+        same = source["selection"] == selection(collection) and source.get("asked_revision", asked) == asked
+        require(same, f"The config, split, revision, column or filter of {where} has changed: {ADVICE}")
+    for name, value in settings().items():
+        was = state["settings"].get(name)
+        change = "" if name == "tokenizer" else f" ({was} then, {value} now)"
+        require(was == value, f"The data's {name} is not what the run was started with{change}: {ADVICE}")
+    text.names = names  # the metrics keep their keys when a folder is renamed
+    return tuple(Position(Cursor(**each["cursor"]), each["used"], each["windows"]) for each in state["sources"])

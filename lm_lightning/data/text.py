@@ -1,0 +1,83 @@
+"""A corpus's text before it is tokenised: the opened sources, split into training text and held-out text."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from lm_lightning.data.scoring.held_out import Exclusions, HeldOut, Split, hold_out
+from lm_lightning.data.scoring.overlap import TrainingSample, sample_training_text
+from lm_lightning.data.sources.collection import Collection
+from lm_lightning.data.sources.source import Source
+from lm_lightning.errors import require
+from lm_lightning.tokenization import Tokenizer
+
+
+class CorpusText:
+    """Everything here is computed on first use and then kept. To read other commits, a corpus makes a new one.
+
+    Args:
+        sources: The corpus's sources.
+        open_source: Finds a source's files, at a commit if one is given.
+        val_bytes: The most text to score from each source.
+        commits: The commits of Hub datasets to read, by source name.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        open_source: Callable[[Source, str | None], Collection],
+        val_bytes: int | None,
+        commits: dict[str, str],
+    ) -> None:
+        self.sources = sources
+        self.open_source = open_source
+        self.val_bytes = val_bytes
+        self.commits = commits
+        self.names = _unique_names([source.label for source in sources])
+        self.shares = [source.weight / sum(each.weight for each in sources) for source in sources]
+        self.tokenizer: Tokenizer | None = None  # kept with the text, because it may be fitted to it
+        self._held_out: dict[Split, list[HeldOut]] = {}
+
+    @cached_property
+    def collections(self) -> list[Collection]:
+        pairs = zip(self.sources, self.names, strict=True)
+        return [self.open_source(source, self.commits.get(name)) for source, name in pairs]
+
+    def held_out(self, split: Split) -> list[HeldOut]:
+        """Each source's text for a split, which may be empty."""
+        if split not in self._held_out:
+            self._held_out[split] = [hold_out(collection, split, self.val_bytes) for collection in self.collections]
+        return self._held_out[split]
+
+    def scored(self, split: Split) -> list[HeldOut]:
+        """Like `held_out`, but refuses a source that has no text to score."""
+        for collection, held_out in zip(self.collections, self.held_out(split), strict=True):
+            other = "test" if split == "validation" else "validate"
+            remedy = f"use {other}" if held_out.how == "none" else "check its text, and the filters on it"
+            require(held_out.bytes, f"{collection.where} has no {split} text: {remedy}")
+        return self.held_out(split)
+
+    @cached_property
+    def exclusions(self) -> Exclusions:
+        for collection in self.collections:
+            require(
+                collection.files["train"],
+                f"{collection.where} has only validation or test text, which is never trained on: "
+                "give training text, or use validate or test",
+            )
+        rules = min((collection.rules for collection in self.collections), default=1)
+        return Exclusions(self.held_out("validation") + self.held_out("test"), rules)
+
+    @cached_property
+    def samples(self) -> list[TrainingSample | None]:
+        """What a read through each local source's training text finds. None for a stream, which is not read ahead."""
+        scored: dict[Split, list[HeldOut]] = {"validation": self.held_out("validation"), "test": self.held_out("test")}
+        return [
+            None if collection.streamed else sample_training_text(collection, self.exclusions, scored)
+            for collection in self.collections
+        ]
+
+
+def _unique_names(labels: list[str]) -> list[str]:
+    """Number the labels that would clash in metric keys: repeated ones, and `position`, as in `val/position/N`."""
+    taken = [*labels, "position"] if len(labels) > 1 else labels
+    return [f"{label}-{number}" if taken.count(label) > 1 else label for number, label in enumerate(labels, 1)]
