@@ -71,15 +71,22 @@ class ShardStore:
     """Gives the shard of any training part of a collection, from the cache or by building it."""
 
     def __init__(
-        self, collection: Collection, exclusions: Exclusions, tokenizer: Tokenizer, separator: int, insert: str
+        self,
+        collection: Collection,
+        exclusions: Exclusions,
+        tokenizer: Tokenizer,
+        separator: int,
+        insert: str,
+        bos: int | None = None,
     ) -> None:
         self.collection, self.exclusions, self.tokenizer = collection, exclusions, tokenizer
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
-        self.before = np.array([separator] * (insert == "before"), self.dtype)
+        start = [] if bos is None else [bos]
+        self.before = np.array([separator] * (insert == "before") + start, self.dtype)
         self.after = np.array([separator] * (insert == "after"), self.dtype)
         self.cache: Cache = collection.cache
         self.kind = STREAMED if collection.streamed else "shards"
-        self.recipe = digest(collection.settings, exclusions.key, tokenizer.fingerprint, separator, insert)
+        self.recipe = digest(collection.settings, exclusions.key, tokenizer.fingerprint, separator, insert, *start)
 
     @overload
     def get(self, part: Part) -> Shard: ...
