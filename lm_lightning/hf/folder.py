@@ -9,7 +9,6 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTr
 
 from lm_lightning.errors import UserError, require
 from lm_lightning.hf.model import LmLightningConfig, LmLightningForCausalLM
-from lm_lightning.hf.native_tokenizer import native_tokenizer
 from lm_lightning.hf.tokenizer import LmLightningTokenizer
 from lm_lightning.inference.decoder import Decoder, textless_ids
 from lm_lightning.models import LanguageModel, Pretrained
@@ -81,7 +80,7 @@ def _native(model: Pretrained, tokenizer: Tokenizer) -> Parts:
     stops = generation.eos_token_id
     if tokenizer.eos_id not in (stops if isinstance(stops, list) else [stops]):  # trained here with another tokenizer
         generation = _generation_config(model, tokenizer)
-    return model.network, native_tokenizer(tokenizer) or LmLightningTokenizer(tokenizer), generation
+    return model.network, tokenizer.as_transformers or LmLightningTokenizer(tokenizer), generation
 
 
 def _wrapped(model: LanguageModel, tokenizer: Tokenizer) -> Parts:

@@ -1,4 +1,4 @@
-"""Any of our tokenizers behind the interface of a `transformers` one."""
+"""Wraps any `Tokenizer` as a `transformers` tokenizer."""
 
 import json
 from pathlib import Path
@@ -7,20 +7,14 @@ from typing import Any
 from transformers import PreTrainedTokenizer
 
 from lm_lightning.tokenization import Tokenizer, tokenizer_from_state
-from lm_lightning.tokenization.loading import END_OF_TEXT
-from lm_lightning.tokenization.subword import BYTE_OF_CHAR
+from lm_lightning.tokenization.base import END_OF_TEXT
+from lm_lightning.tokenization.byte_level import printed
 
 STATE_FILE = "lm_lightning_tokenizer.json"
-CHAR_OF_BYTE = {byte: char for char, byte in BYTE_OF_CHAR.items()}
-
-
-def printed(data: bytes) -> str:
-    """A token as byte-level BPE files print it."""
-    return "".join(map(CHAR_OF_BYTE.__getitem__, data))
 
 
 class LmLightningTokenizer(PreTrainedTokenizer):
-    """Gives the ids of the tokenizer that it holds as `tokenizer`. The separator is also the padding, on the left.
+    """Gives the same ids as its `tokenizer` attribute, after BOS if it has one. It pads on the left with EOS.
 
     Args:
         state_file: The JSON file with the tokenizer's state, or the tokenizer itself.
@@ -36,7 +30,7 @@ class LmLightningTokenizer(PreTrainedTokenizer):
             if isinstance(state_file, Tokenizer)
             else tokenizer_from_state(json.loads(Path(state_file).read_bytes()))
         )
-        # The library wants a distinct string for each id. No printed token has a space, so the stand-ins are unique.
+        # transformers needs a distinct string for each id. No printed token has a space, so "<id N>" is unique.
         self._ids = {} if self.tokenizer.eos_id is None else {END_OF_TEXT: self.tokenizer.eos_id}
         separators = dict.fromkeys(["eos_token", "pad_token"], END_OF_TEXT) if self._ids else {}
         for token in range(self.tokenizer.vocab_size):
@@ -55,6 +49,10 @@ class LmLightningTokenizer(PreTrainedTokenizer):
 
     def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
         return [self._strings[token] for token in self.tokenizer.encode(text)]
+
+    def build_inputs_with_special_tokens(self, token_ids_0: list[int], token_ids_1: Any = None) -> list[int]:
+        bos = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
+        return bos + token_ids_0 + (token_ids_1 or [])
 
     def _convert_token_to_id(self, token: str) -> int | None:
         return self._ids.get(token)

@@ -1,4 +1,4 @@
-"""The interface that every tokenizer has."""
+"""The interface of every tokenizer."""
 
 import codecs
 import hashlib
@@ -11,14 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_lightning.errors import UserError
+from lm_lightning.errors import UserError, require
 
 Ids = NDArray[np.uint32]
 STATE_VERSION = 1
+MAX_VOCAB_SIZE = 1 << 24
+END_OF_TEXT = "<|endoftext|>"
+NOT_IN_FINGERPRINT = {"name", "extras", "archive", "bos_id", "model_vocab_size"}
+"""The keys of a state that do not change the ids that `encode` returns."""
 
 
 class Tokenizer(ABC):
-    """Text to ids and back. Text that spells a special token is ordinary text, and no special id is ever added."""
+    """Turns text into ids and back. `encode` adds no special id, and reads the name of a special token as text."""
 
     name: str
     vocab_size: int
@@ -27,10 +31,14 @@ class Tokenizer(ABC):
     """The default document separator."""
     bos_id: int | None = None
     """The token that the model expects before every text, if any. Callers add it: `encode` does not."""
+    archive: str | None = None
+    """The tokenizer's `transformers` files, if it was loaded from such files. See `auto.pack`."""
+    decoding_errors = "ignore"
+    """What `decode_stream` does with bytes that are not valid UTF-8."""
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
-        """Encode each text on its own, on all cores, in time linear in its length."""
+        """Encode each text separately."""
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes:
@@ -38,12 +46,17 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """Everything `tokenizer_from_state` needs with no network, in types that load with `weights_only=True`."""
+        """Plain data from which `tokenizer_from_state` rebuilds the tokenizer with no network."""
+
+    @cached_property
+    def as_transformers(self) -> Any:
+        """The same tokenizer as a stock `transformers` object, or None if that library cannot express it."""
+        return None
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest that is equal for tokenizers that give equal ids."""
-        return hashlib.sha256(json.dumps(_essence(self.state()), sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(_id_settings(self.state()), sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def byte_lengths(self) -> NDArray[np.int64]:
@@ -51,36 +64,49 @@ class Tokenizer(ABC):
         return np.array([len(self.token_bytes(token)) for token in range(self.vocab_size)], dtype=np.int64)
 
     def added_bytes(self, text: str) -> int:
-        """How many bytes of the text's first token are not in the text: the space that SentencePiece puts in front."""
+        """The number of bytes that encoding adds to the text: SentencePiece puts a space in front."""
         return 0
 
     def spelled_bytes(self, text: str) -> int:
-        """How many bytes of the text a reduced vocabulary has to spell in smaller pieces."""
+        """The number of bytes of the text that a reduced vocabulary has to spell with smaller tokens."""
         return 0
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Decode a text from its start. `decode_stream` is for a continuation, whose first space is its own."""
+        """Decode a whole text, without the space that SentencePiece put in front of it."""
         text = b"".join(self.token_bytes(int(token)) for token in ids).decode(errors="replace")
         return text.removeprefix(" " * self.added_bytes("a"))
 
     def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Decode ids as they arrive, and give out whole characters only."""
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        """Decode a continuation as its ids arrive, and yield whole characters. A leading space is kept."""
+        decoder = codecs.getincrementaldecoder("utf-8")(self.decoding_errors)
         for token in ids:
             if text := decoder.decode(self.token_bytes(int(token))):
                 yield text
+        if text := decoder.decode(b"", final=True):
+            yield text
+
+    def _checked(self, ids: list[int]) -> Ids:
+        """Refuse an added token that has no row in the model's embedding."""
+        array = np.array(ids, dtype=np.uint32)
+        largest = array.max(initial=0)
+        require(
+            largest < self.vocab_size,
+            f"The text has token {largest} of {self.name}, but the model has only {self.vocab_size} ids. "
+            "Remove that added token from the text.",
+        )
+        return array
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out what is cached: it is large, or it belongs to a library that does not pickle it whole."""
+        """Leave cached properties out of a pickle. They are large, and some lose settings when pickled."""
         cls = type(self)
         return {key: value for key, value in vars(self).items() if type(getattr(cls, key, None)) is not cached_property}
 
 
 def utf8(text: str) -> bytes:
-    """The bytes of a text. Half of a surrogate pair, which JSON and file names can smuggle into a str, has none."""
+    """Encode text as UTF-8. Refuse half of a surrogate pair, which JSON or a file name can put in a str."""
     try:
         return text.encode()
     except UnicodeEncodeError as error:
@@ -90,7 +116,6 @@ def utf8(text: str) -> bytes:
         ) from None
 
 
-def _essence(state: dict[str, Any]) -> dict[str, Any]:
-    """A state without what has no effect on the ids."""
-    kept = state.keys() - {"name", "extras"}
-    return {key: _essence(state[key]) if isinstance(state[key], dict) else state[key] for key in kept}
+def _id_settings(state: dict[str, Any]) -> dict[str, Any]:
+    kept = state.keys() - NOT_IN_FINGERPRINT
+    return {key: _id_settings(state[key]) if isinstance(state[key], dict) else state[key] for key in kept}

@@ -8,22 +8,21 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from lm_lightning.errors import UserError, require
-from lm_lightning.tokenization.base import STATE_VERSION, Ids, utf8
-from lm_lightning.tokenization.subword import BYTE_OF_CHAR, SubwordTokenizer
+from lm_lightning.tokenization.auto import load_archive
+from lm_lightning.tokenization.base import MAX_VOCAB_SIZE, STATE_VERSION, Ids, utf8
+from lm_lightning.tokenization.byte_level import BYTE_OF_CHAR
+from lm_lightning.tokenization.subword import SubwordTokenizer
 
 if TYPE_CHECKING:
     import tokenizers
 
 log = logging.getLogger(__name__)
 
-MAX_VOCAB_SIZE = 1 << 24
 EXTRAS = ("bos_token", "pad_token", "unk_token", "chat_template")
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
-if hasattr(os, "register_at_fork"):  # The library's own threads do not survive a fork, and a child would wait for them.
+if hasattr(os, "register_at_fork"):  # The library's threads do not survive a fork, and a child would wait for them.
     os.register_at_fork(after_in_child=lambda: os.environ.update(TOKENIZERS_PARALLELISM="false"))
 
 
@@ -31,32 +30,51 @@ class HuggingFaceTokenizer(SubwordTokenizer):
     """A tokenizer of the `tokenizers` library, with no template, padding, truncation or dropout.
 
     Args:
-        name: What reports call it.
+        name: The name shown in reports.
         definition: The text of its `tokenizer.json`.
         eos_id: The default document separator.
-        extras: Its chat template and the roles of its special tokens, which are kept for export alone.
+        extras: Its chat template and the roles of its special tokens, for `as_transformers` when there is no archive.
+        bos_id: The token that its template puts before a text.
+        archive: Its `transformers` files.
+        model_vocab_size: The number of ids of the pretrained model that it belongs to, if any. Such a tokenizer
+            cannot be exchanged for another, so text that it cannot spell gives a warning and not an error.
     """
 
-    def __init__(self, name: str, definition: str, eos_id: int | None, extras: dict[str, str]) -> None:
-        self.name, self.definition, self.eos_id = name, definition, eos_id
+    decoding_errors = "replace"  # as the library does
+
+    def __init__(
+        self,
+        name: str,
+        definition: str,
+        eos_id: int | None,
+        extras: dict[str, Any],
+        bos_id: int | None = None,
+        archive: str | None = None,
+        model_vocab_size: int | None = None,
+    ) -> None:
+        self.name, self.definition, self.archive = name, definition, archive
+        self.eos_id, self.bos_id, self.model_vocab_size = eos_id, bos_id, model_vocab_size
         self.extras = {key: extras[key] for key in EXTRAS if isinstance(extras.get(key), str)}
         self.tokens = self._read_tokens()
-        self.vocab_size = len(self.tokens)
+        self.vocab_size = len(self.tokens[:model_vocab_size])  # Gemma 3 has one more special token than its model
         self._warned = False
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "HuggingFaceTokenizer":
-        return cls(state["name"], state["definition"], state["eos_id"], state.get("extras", {}))
-
     def state(self) -> dict[str, Any]:
-        return {
-            "version": STATE_VERSION,
-            "kind": "huggingface",
-            "name": self.name,
-            "definition": self.definition,
-            "eos_id": self.eos_id,
-            "extras": self.extras,
-        }
+        keys = ("name", "definition", "eos_id", "extras", "bos_id", "archive", "model_vocab_size")
+        return {"version": STATE_VERSION, "kind": "huggingface"} | {key: getattr(self, key) for key in keys}
+
+    @cached_property
+    def as_transformers(self) -> Any:
+        import tokenizers
+        from transformers import PreTrainedTokenizerFast
+
+        if self.archive:
+            return load_archive(self.archive)
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_padding()
+        backend.no_truncation()
+        eos = None if self.eos_id is None else backend.id_to_token(self.eos_id)
+        return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos, **self.extras)
 
     def added_bytes(self, text: str) -> int:
         start = text[:1] if text.startswith(" ") else "a" * bool(text)
@@ -66,7 +84,7 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         originals = [utf8(piece) for piece in pieces]
         backend = self._continuing_backend if continued else self._backend
         encoded = [encoding.ids for encoding in backend.encode_batch_fast(pieces, add_special_tokens=False)]
-        arrays = [np.array(ids, dtype=np.uint32) for ids in encoded]
+        arrays = [self._checked(ids) for ids in encoded]
         for original, ids in zip(originals, encoded, strict=True):
             if (spelled := self._spell(ids)) != original and spelled != b" " + original:
                 self._report_loss(original, spelled, ids)
@@ -76,13 +94,13 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         return b"".join(map(self.tokens.__getitem__, ids))
 
     def _report_loss(self, original: bytes, spelled: bytes, ids: list[int]) -> None:
-        """A model that is asked for less than the text gets a better score than it has earned."""
-        if self._marking_backend or not self.byte_lengths[ids].all():
+        """Refuse text that the tokens leave out, and warn of text that they change. Either would skew the score."""
+        if not self.model_vocab_size and (self._marking_backend or not self.byte_lengths[ids].all()):
             text = original.decode()
             encoding = (self._marking_backend or self._backend).encode(text)
             for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
                 lost = text[start:end]
-                # SmolLM2's has no tokens for a few control characters, and one in a stream should not end a run.
+                # SmolLM2's tokenizer lacks a few control characters, and one in a stream should not end a run.
                 matters = token < self.vocab_size or any(char.isprintable() or char in "\t\n" for char in lost)
                 if matters and not (token < self.vocab_size and self.tokens[token]):
                     raise UserError(
@@ -105,7 +123,7 @@ class HuggingFaceTokenizer(SubwordTokenizer):
 
     @cached_property
     def _marking_backend(self) -> "tokenizers.Tokenizer | None":
-        """BPE with no unknown token drops what it cannot spell. This copy gives such text an id past the last."""
+        """BPE with no unknown token drops what it cannot spell. This copy marks such text with a new id."""
         definition = json.loads(self.definition)
         model = definition["model"]
         if model.get("type", "BPE") != "BPE" or model.get("unk_token"):
@@ -139,9 +157,8 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         spaces += [
             step["content"] for step in steps if step["type"] == "Replace" and step["pattern"] == {"String": " "}
         ]
-        marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         require(
-            not marks_words and model["type"] != "WordLevel",
+            keeps_spaces(definition),
             f"The tokenizer {self.name} drops the spaces between words, so its tokens cannot be counted in bytes. "
             "Choose a byte-level or SentencePiece one, such as gpt2.",
         )
@@ -165,13 +182,31 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         return [table.get(token, b"") for token in range(max(table) + 1)]
 
 
+def keeps_spaces(definition: dict[str, Any]) -> bool:
+    """Whether a `tokenizer.json` has the spaces in its tokens. WordPiece and word-level models do not."""
+    model = definition["model"]
+    marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    return not marks_words and model["type"] != "WordLevel"
+
+
+def id_rules(definition: str) -> list[Any]:
+    """The parts of a `tokenizer.json` that decide the ids, without settings that are off or only affect offsets."""
+
+    def without_defaults(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if value and key != "trim_offsets"}
+
+    parsed = json.loads(definition)
+    return [without_defaults(part) for part in (parsed["model"], *_steps(parsed), *parsed["added_tokens"])]
+
+
 def _steps(definition: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Every normaliser and pre-tokenizer, with sequences opened."""
+    """Yield every normaliser and pre-tokenizer, also those inside a sequence."""
     waiting = [definition.get("normalizer"), definition.get("pre_tokenizer")]
     while waiting:
         if step := waiting.pop():
             waiting += step.get("normalizers", []) + step.get("pretokenizers", [])
-            yield step
+            if step["type"] != "Sequence":
+                yield step
 
 
 def _build(definition: dict[str, Any]) -> "tokenizers.Tokenizer":
@@ -182,7 +217,7 @@ def _build(definition: dict[str, Any]) -> "tokenizers.Tokenizer":
     if model["type"] == "BPE":
         model["dropout"] = None
     if model["type"] == "Unigram":
-        # A unigram model finds a special token in text by itself, so each gets a name that no text has.
+        # A unigram model matches special tokens as ordinary pieces, so each is renamed to something no text has.
         for added in definition["added_tokens"]:
             if added["special"] and added["id"] < len(model["vocab"]):
                 added["content"] = model["vocab"][added["id"]][0] = f"\U0010ffff{added['content']}"

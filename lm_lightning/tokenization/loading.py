@@ -1,30 +1,36 @@
-"""From a name, a path or a stored state to a tokenizer."""
+"""Load a tokenizer from a name, a path or a stored state."""
 
 import hashlib
 import json
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lm_lightning.errors import UserError, require
-from lm_lightning.tokenization.base import STATE_VERSION, Tokenizer
+from lm_lightning.tokenization.auto import TransformersTokenizer, pack
+from lm_lightning.tokenization.base import END_OF_TEXT, STATE_VERSION, Tokenizer
+from lm_lightning.tokenization.bpe import GPT2_PATTERN, RankTokenizer
+from lm_lightning.tokenization.byte_level import byte_level_table
 from lm_lightning.tokenization.hub import hub_file
-from lm_lightning.tokenization.huggingface import HuggingFaceTokenizer
-from lm_lightning.tokenization.ranks import GPT2_PATTERN, RankTokenizer
+from lm_lightning.tokenization.huggingface import HuggingFaceTokenizer, id_rules, keeps_spaces
 from lm_lightning.tokenization.raw_bytes import ByteTokenizer
 from lm_lightning.tokenization.reduced import ReducedTokenizer
-from lm_lightning.tokenization.subword import byte_level_table
 
 ALIASES = {"cl100k": "cl100k_base", "olmoe": "allenai/OLMoE-1B-7B-0125"}
-END_OF_TEXT = "<|endoftext|>"
 USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
-"""For a tokenizer that comes with no config to name its own."""
+"""The separator of a tokenizer whose config names none."""
+OPTIONAL_FILES = (
+    "config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+)
 TIKTOKEN_WAIT_SECONDS = 60
 # tiktoken caches GPT-2's encoder.json under the SHA-1 of its address.
 GPT2_CACHE_KEY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"
@@ -45,26 +51,36 @@ def load_tokenizer(spec: str) -> Tokenizer:
         if name in tiktoken.list_encoding_names():
             return _load_tiktoken(name)
         if spec not in ALIASES and path.exists():
-            return _load_local(path)
+            # A tokenizer_config.json describes the tokenizer.json beside it, and no other file.
+            return _load_huggingface(str(path.parent if path.name == "tokenizer.json" else path))
         require(not spec.endswith(".json") and spec[0] not in "./~", f"The tokenizer {spec} does not exist")
-        return _load_huggingface(name, partial(hub_file, name))
+        return _load_huggingface(name)
+
+
+def load_model_tokenizer(name: str, model_vocab_size: int, trust_remote_code: bool) -> Tokenizer:
+    """Load the tokenizer, of any kind, that comes with the pretrained model in a folder or on the Hub."""
+    with _refusing(f"The tokenizer of {name} cannot be read", "Check its files."):
+        return _load_huggingface(name, model_vocab_size, trust_remote_code)
 
 
 def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
-    """Rebuild a tokenizer from `Tokenizer.state()`. The state is only data: it names no code, file or address."""
+    """Rebuild a tokenizer from `Tokenizer.state()`. Nothing in the state is run or fetched."""
     with _refusing("The stored tokenizer is damaged", "Use another copy of the file."):
         require(
             state["version"] <= STATE_VERSION,
             f"The stored tokenizer has format {state['version']}, from a newer release: upgrade lm-lightning",
         )
         tokenizer: Tokenizer
+        arguments = {key: value for key, value in state.items() if key not in ("version", "kind", "digest")}
         match state["kind"]:
             case "bytes":
                 tokenizer = ByteTokenizer()
             case "ranks":
                 tokenizer = RankTokenizer.from_state(state)
             case "huggingface":
-                tokenizer = HuggingFaceTokenizer.from_state(state)
+                tokenizer = HuggingFaceTokenizer(**{"extras": {}} | arguments)
+            case "transformers":
+                tokenizer = TransformersTokenizer(**arguments)
             case "reduced":
                 base = tokenizer_from_state(state["base"])
                 tokenizer = ReducedTokenizer(base, state["used_tokens"], add_bytes=state["add_bytes"])
@@ -72,24 +88,24 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
                 raise ValueError(f"its kind is {kind!r}")
         if tokenizer.eos_id is not None and tokenizer.eos_id not in range(tokenizer.vocab_size):
             raise ValueError("its separator is outside its vocabulary")
-        tokenizer.encode("")  # the library has its say now, and not in the middle of a run
+        tokenizer.encode("")  # so that a damaged state fails here, and not in the middle of a run
         return tokenizer
 
 
 @contextmanager
 def _refusing(problem: str, remedy: str) -> Iterator[None]:
-    """`tokenizers` reports a bad file with a bare Exception."""
+    """Turn any error into a `UserError`, because `tokenizers` reports a bad file with a bare Exception."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:200]
+        reason = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
         raise UserError(f"{problem} ({reason}). {remedy}") from error
 
 
 def _load_gpt2() -> Tokenizer:
-    """From tiktoken's cache or else the Hub, which have the same vocabulary. tiktoken's own host is often barred."""
+    """Read GPT-2's vocabulary from tiktoken's cache, or else the Hub. Firewalls often block tiktoken's own host."""
     default_cache = os.environ.get("DATA_GYM_CACHE_DIR", Path(tempfile.gettempdir(), "data-gym-cache"))
     data = b""
     with suppress(OSError):
@@ -128,40 +144,95 @@ def _load_tiktoken(name: str) -> Tokenizer:
     return RankTokenizer(name, encoding["pat_str"], tokens, specials.get(END_OF_TEXT))
 
 
-def _load_local(path: Path) -> Tokenizer:
-    if path.is_dir():
-        return _load_huggingface(str(path), lambda name: path / name if (path / name).is_file() else None)
-    # A tokenizer_config.json in the folder describes tokenizer.json, and no other file.
-    if path.name == "tokenizer.json":
-        return _load_local(path.parent)
-    return _load_huggingface(str(path), {"tokenizer.json": path}.get)
-
-
-def _load_huggingface(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
+def _load_huggingface(name: str, model_vocab_size: int | None = None, trust_remote_code: bool = False) -> Tokenizer:
+    """Load a JSON file, a folder or a Hub id. With a config, `transformers` decides what the tokenizer is."""
     from tokenizers import Tokenizer as Backend
 
-    if file := find("tokenizer.json"):
-        backend = Backend.from_str(file.read_text(encoding="utf-8-sig"))
-        config = _read_json(find("tokenizer_config.json"))
+    files = _find_files(name)
+    config = _read_json(files.get("tokenizer_config.json"))
+    file = files.get("tokenizer.json")
+    plain = Backend.from_str(file.read_text(encoding="utf-8-sig")) if file else None
+    has_class = "tokenizer_class" in config or {"config.json", "tokenizer_config.json"} <= files.keys()
+    if plain and (not has_class or ("auto_map" in config and not trust_remote_code)):
         config = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-        with suppress(UserError):  # no id depends on it, so it is no reason to need the network
-            if template := find("chat_template.jinja"):
-                config["chat_template"] = template.read_text(encoding="utf-8")
-    else:
-        require(
-            find("merges.txt") or find("tokenizer.model"),
-            f"{name} has no tokenizer.json: give the folder or Hub id of a model that comes with its tokenizer",
-        )
-        from transformers import AutoTokenizer
+        if template := files.get("chat_template.jinja"):
+            config["chat_template"] = template.read_text(encoding="utf-8")
+        eos_id = _mark_eos(plain, config.get("eos_token"))
+        bos_id = _added_bos(plain.encode("a").ids, plain.encode("a", add_special_tokens=False).ids)
+        return HuggingFaceTokenizer(name, plain.to_str(), eos_id, config, bos_id, None, model_vocab_size)
 
-        converted = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        backend = converted.backend_tokenizer
-        config = converted.special_tokens_map | {"chat_template": converted.chat_template}
-    candidates = (config.get("eos_token"), *USUAL_EOS)
-    eos = next((token for token in candidates if token and backend.token_to_id(token) is not None), None)
-    if eos:
-        backend.add_special_tokens([eos])  # a file need not say that it is special
-    return HuggingFaceTokenizer(name, backend.to_str(), backend.token_to_id(eos) if eos else None, config)
+    require(
+        plain or config or _find(name, "merges.txt") or "tokenizer.model" in files,
+        f"{name} has no tokenizer.json: give the folder or Hub id of a model that comes with its tokenizer",
+    )
+    library = _auto_tokenizer(name, trust_remote_code, local_files_only=bool(plain))
+    archive = pack(library, files.get("tokenizer.model"))
+    bos_id = _added_bos(library.encode("a"), library.encode("a", add_special_tokens=False))
+    definition = library.backend_tokenizer.to_str() if library.is_fast else None
+    if model_vocab_size and not (definition and keeps_spaces(json.loads(definition))):
+        eos_id = library.sep_token_id if library.eos_token_id is None else library.eos_token_id
+        return TransformersTokenizer(name, archive, eos_id, bos_id, model_vocab_size)
+    require(definition, f"The tokenizer {name} is written in Python, and works only with its own pretrained model")
+
+    backend = Backend.from_str(definition)
+    eos_id = _mark_eos(backend, library.eos_token)
+    if (
+        plain
+        and _mark_eos(plain, library.eos_token) == eos_id
+        and id_rules(plain.to_str()) == id_rules(backend.to_str())
+    ):
+        backend = plain  # the fingerprint, which keys the token caches, then does not depend on transformers' version
+    return HuggingFaceTokenizer(name, backend.to_str(), eos_id, {}, bos_id, archive, model_vocab_size)
+
+
+def _find_files(name: str) -> dict[str, Path]:
+    if Path(name).is_file():
+        return {"tokenizer.json": Path(name)}
+    files = {filename: _find(name, filename) for filename in ("tokenizer.json", "tokenizer_config.json")}
+    for filename in OPTIONAL_FILES:
+        with suppress(UserError):  # a cached tokenizer works with no network, even if this file was never fetched
+            files[filename] = _find(name, filename)
+    return {filename: path for filename, path in files.items() if path}
+
+
+def _find(name: str, filename: str) -> Path | None:
+    if not Path(name).is_dir():
+        return hub_file(name, filename)
+    return Path(name, filename) if Path(name, filename).is_file() else None
+
+
+def _auto_tokenizer(name: str, trust_remote_code: bool, local_files_only: bool) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    library = AutoTokenizer.from_pretrained(
+        name, trust_remote_code=trust_remote_code, local_files_only=local_files_only
+    )
+    # Without its vocabulary files, a tokenizer class builds an empty vocabulary and raises no error.
+    require(len(library) > len(library.all_special_ids) + 1, f"{name} has no tokenizer.json or other vocabulary file")
+    if type(library).__module__.startswith("transformers."):
+        return library
+    require(
+        library.is_fast,
+        f"The tokenizer of {name} is custom Python code, which a checkpoint cannot hold: give it a tokenizer.json",
+    )
+    roles = library.special_tokens_map
+    return PreTrainedTokenizerFast(
+        tokenizer_object=library.backend_tokenizer, chat_template=library.chat_template, **roles
+    )
+
+
+def _mark_eos(backend: Any, named: str | None) -> int | None:
+    """Find the end token and return its id. It is marked as special, which a `tokenizer.json` need not do."""
+    for token in (named, *USUAL_EOS):
+        if token and backend.token_to_id(token) is not None:
+            backend.add_special_tokens([token])
+            return backend.token_to_id(token)
+    return None
+
+
+def _added_bos(with_template: list[int], bare: list[int]) -> int | None:
+    """The first id that the tokenizer's template puts before a text, given the text's ids with and without it."""
+    return with_template[0] if with_template and with_template[:1] != bare[:1] else None
 
 
 def _read_json(path: Path | None) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Text as its UTF-8 bytes."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lm_lightning.tokenization.base import STATE_VERSION, Ids, Tokenizer, utf8
+from lm_lightning.tokenization.byte_level import transformers_bpe
 
 
 class ByteTokenizer(Tokenizer):
@@ -23,3 +25,7 @@ class ByteTokenizer(Tokenizer):
 
     def state(self) -> dict[str, Any]:
         return {"version": STATE_VERSION, "kind": "bytes"}
+
+    @cached_property
+    def as_transformers(self) -> Any:
+        return transformers_bpe(self, None)

@@ -13,13 +13,13 @@ from lm_lightning.tokenization.base import STATE_VERSION, Ids, Tokenizer
 PAD, SEP, EOS = 0, 1, 2
 FIRST_KEPT = 3
 NOT_KEPT = PAD
-"""In the table from base ids: no text is ever padding."""
+"""Marks a base id that was not kept. Text never encodes to PAD, so the value is free."""
 
 
 class ReducedTokenizer(Tokenizer):
-    """Ids 0, 1 and 2 are PAD, SEP and EOS; then come the used tokens in ascending order, then the missing bytes.
+    """Ids 0, 1 and 2 are PAD, SEP and EOS; the used tokens follow in ascending order, then the missing bytes.
 
-    Any other token is spelled in as few kept ones as possible, so a model pays for all of a text.
+    Any other token is spelled with as few kept tokens as possible, so that every byte of a text is scored.
 
     Args:
         base: The full tokenizer.
@@ -56,7 +56,7 @@ class ReducedTokenizer(Tokenizer):
         return [self.reduce(ids) for ids in self.base.encode_batch(texts)]
 
     def reduce(self, base_ids: NDArray[np.integer]) -> Ids:
-        """Map a row of base ids, and the base's EOS to ours. The result is longer wherever a token is spelled."""
+        """Map base ids, EOS included, to reduced ids. A token that was not kept becomes several ids."""
         ids = self._from_base[base_ids]
         if ids.all():
             return ids
@@ -96,6 +96,7 @@ class ReducedTokenizer(Tokenizer):
         return {self.token_bytes(token): token for token in range(FIRST_KEPT, self.vocab_size)}
 
     def _spell(self, base_id: int) -> list[int]:
+        """Find the shortest sequence of kept tokens with the same bytes, by dynamic programming."""
         if base_id in self._spellings:
             return self._spellings[base_id]
         data = self.base.token_bytes(base_id)

@@ -1,7 +1,7 @@
-"""What tiktoken and Hugging Face tokenizers share: a table of tokens, and encoding in tasks of even size.
+"""The base of tiktoken and Hugging Face tokenizers: a table of tokens, and encoding on all cores.
 
-Each library gives one text to one core, and a huge text overflows tiktoken's regex stack or takes `tokenizers`
-a hundred times its size in memory. So a long text is cut where that changes no id, and short ones are gathered.
+Both libraries encode one text on one core. A huge text overflows tiktoken's regex stack, and makes `tokenizers` use
+a hundred times its size in memory. So long texts are cut where that changes no id, and short ones are batched.
 """
 
 import os
@@ -18,28 +18,18 @@ from lm_lightning.tokenization.base import Ids, Tokenizer
 
 TASK_CHARS = 1 << 15
 MAX_PIECE_CHARS = 1 << 18
-"""A stretch this long with no end of a word in it is cut anyway: the ids spell the same text, in a token or so more."""
+"""A stretch this long with no word end is cut anyway. The ids spell the same text, with about one token more."""
 WORD_END = re.compile(r"\w(?=[ \n,.，。])")
-
-# The bytes as byte-level BPE files print them: visible Latin-1 as itself, the rest in order from U+0100.
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
-BYTE_OF_CHAR = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(_HIDDEN)}
-
-
-def byte_level_table(vocab: dict[str, int]) -> list[bytes]:
-    """The bytes of each token of a byte-level vocabulary with no gaps, in the order of the ids."""
-    return [bytes(map(BYTE_OF_CHAR.__getitem__, token)) for token in sorted(vocab, key=vocab.__getitem__)]
 
 
 class SubwordTokenizer(Tokenizer):
-    """A tokenizer whose library encodes without holding the interpreter's lock."""
+    """A tokenizer whose library releases the GIL while it encodes."""
 
     tokens: list[bytes]
 
     @abstractmethod
     def _encode_pieces(self, pieces: list[str], continued: bool) -> list[Ids]:
-        """Encode each piece on its own. `continued` pieces come from the middle of a text, not from its start."""
+        """Encode each piece separately. `continued` means that the pieces come from the middle of a text."""
 
     def token_bytes(self, token: int) -> bytes:
         return self.tokens[token] if 0 <= token < self.vocab_size else b""
@@ -68,15 +58,15 @@ class SubwordTokenizer(Tokenizer):
         while len(text) - start > 2 * TASK_CHARS:
             limit = start + MAX_PIECE_CHARS
             word_ends = (match.end() for match in islice(WORD_END.finditer(text, start + TASK_CHARS, limit), 100))
-            end = next((at for at in word_ends if self._is_seam(text[at - 64 : at], text[at : at + 64])), limit)
+            end = next((at for at in word_ends if self._can_cut(text[at - 64 : at], text[at : at + 64])), limit)
             if end >= len(text):
                 break
             yield text[start:end]
             start = end
         yield text[start:]
 
-    def _is_seam(self, before: str, after: str) -> bool:
-        """Some vocabularies have tokens that span words, so each cut is tried before it is made."""
+    def _can_cut(self, before: str, after: str) -> bool:
+        """Whether a cut here leaves the ids unchanged. Some vocabularies have tokens that span words."""
         left, right, whole = self._encode_pieces([before, after, before + after], continued=True)
         return np.array_equal(np.concatenate([left, right]), whole)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import ReducedTokenizer, load_tokenizer, tokenizer_from_state, train_bpe
-from lm_lightning.tokenization.ranks import DIVIDER
+from lm_lightning.tokenization.bpe import DIVIDER
 from tests.tokenization.examples import PROSE, byte_level, saved, sentencepiece
 
 MAKERS = {

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import ReducedTokenizer
-from lm_lightning.tokenization.ranks import GPT2_PATTERN, RankTokenizer
+from lm_lightning.tokenization.bpe import GPT2_PATTERN, RankTokenizer
 
 AB, CD, ABCD, BC, BCD, END = range(256, 262)
 BASE = RankTokenizer(

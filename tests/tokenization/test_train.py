@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import train_bpe
@@ -13,12 +15,28 @@ def test_training_is_repeatable_and_compresses_unseen_text():
     assert len(tokenizer.encode(PROSE[100_000:])) < len(PROSE[100_000:]) / 2
 
 
+@pytest.mark.parametrize("word", ["किसान", "தமிழ்", "ที่นี่", "می\u200cخواهم", "cafe\u0301s"])
+def test_a_word_keeps_its_combining_marks_and_joiners(word):
+    assert len(train_bpe([f" {word}" * 9], 400).encode(f" {word}")) == 1
+    assert len(train_bpe([f" {word}" * 9], 400, keep_marks=False).encode(f" {word}")) > 1
+
+
+@pytest.fixture(scope="module", params=[True, False])
+def trained(request):
+    return train_bpe([PROSE[:20_000], " किसान  \n\n है।" * 50], 600, keep_marks=request.param)
+
+
+@given(text=st.text("किसान है।the's 12\n\t\u200d"))
+def test_transformers_gets_the_same_ids_from_a_trained_vocabulary(trained, text):
+    assert trained.as_transformers.encode(text) == trained.encode(text)
+
+
 def test_the_most_frequent_pair_is_merged_first():
     assert train_bpe(["ab\ncd\ncd\ncd\nab"], 259).tokens[256:] == [b"cd", b"ab", b""]
 
 
 def test_a_small_corpus_gives_a_smaller_vocabulary_and_says_so(caplog):
-    with caplog.at_level("INFO", "lm_lightning.tokenization.train"):
+    with caplog.at_level("INFO", "lm_lightning"):
         assert train_bpe(["ab"], 5000).vocab_size == 258
     assert "258 of the 5,000" in caplog.text
 
