@@ -99,7 +99,7 @@ def test_bytes_are_those_of_the_text_when_a_tokenizer_normalises(tmp_path, texts
 def test_a_large_validation_file_is_scored_whole_in_constant_memory(tmp_path, monkeypatch, records):
     monkeypatch.setattr("lm_lightning.data.scoring.protocol.KEPT_BYTES", 0)
     monkeypatch.setattr("lm_lightning.data.sources.collection.WHOLE_CHARS", 20_000)
-    monkeypatch.setattr("lm_lightning.data.sources.local.PART_BYTES", 20_000)
+    monkeypatch.setattr("lm_lightning.data.sources.local.PART_BYTES", 200_000)
     monkeypatch.setattr("lm_lightning.data.store.shards.BATCH_CHARS", 20_000)
     monkeypatch.setattr("lm_lightning.data.summary.COMPRESSED_BYTES", 20_000)
     train = write_folder(tmp_path / "train", 1, 30)

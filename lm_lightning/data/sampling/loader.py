@@ -72,7 +72,7 @@ class Progress:
 class TrainLoader:
     """Endless batches from a `Corpus`'s position.
 
-    It is not a `DataLoader` and has no `state_dict`, so Lightning neither shards it again nor saves one rank's state.
+    It is not a `DataLoader`, so Lightning does not shard it again.
     """
 
     def __init__(self, corpus: Any, rank: Rank) -> None:
@@ -80,6 +80,11 @@ class TrainLoader:
 
     def __len__(self) -> int:
         return 2**62  # Lightning would read a loader of unknown length one batch ahead
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # the corpus saves the position; without these methods, Lightning warns that nothing does
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
     def __iter__(self) -> Iterator[Batch]:
         corpus, rank = self.corpus, self.rank

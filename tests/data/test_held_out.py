@@ -1,0 +1,273 @@
+"""What is held out, what the header says about it, and the checks that trained text is not scored."""
+
+import json
+import lzma
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from lightning.pytorch import Trainer
+
+from lm_lightning.data import FineWeb, LocalText, MixedStream, summary
+from lm_lightning.data.leaks import check_held_out
+from lm_lightning.data.readers import Passage
+from lm_lightning.data.scoring import overlap
+from lm_lightning.data.store.cache import digest
+from lm_lightning.errors import UserError
+from lm_lightning.tokenization import ReducedTokenizer
+from tests.data.corpora import windows, write_folder, write_records
+
+FORMATS = Path(__file__).parents[1] / "formats"
+SETTINGS = {"tokenizer": "bytes", "seq_len": 16}
+VERSION_1 = {"version": 1, "sources": []}
+
+
+@pytest.fixture(autouse=True)
+def scratch(small_parts, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def prose(seed, lines=100):
+    """Lines of about 60 random letters, which share nothing with those of another seed."""
+    choose = random.Random(seed).choices
+    return "".join(" ".join("".join(choose("abcdefghijklmnop", k=5)) for _ in range(10)) + "\n" for _ in range(lines))
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(text.encode())
+    return name
+
+
+def local(*paths, **options):
+    return LocalText(*paths, **SETTINGS | options)
+
+
+def warnings_of(corpus):
+    return "\n".join(summary.warnings(corpus.text))
+
+
+def checkpoint_of(corpus, version=2):
+    """The data's part of a checkpoint. Version 1 had no fingerprints."""
+    if version == 1:
+        corpus.pin(VERSION_1)
+    state = corpus.state_dict()
+    for source in state["sources"] if version == 1 else ():
+        del source["trained"]
+    return {"global_step": 1, type(corpus).__name__: state}
+
+
+def config_of(path):
+    return {"class_path": "lm_lightning.data.LocalText", "init_args": {"path": path, **SETTINGS}}
+
+
+@pytest.mark.parametrize("as_records", [False, True])
+def test_short_notes_beside_two_books_are_mostly_trained_on(as_records):
+    notes, books = [f"# Note\n{prose(number, 3)}" for number in range(30)], [prose(100, 400), prose(101, 400)]
+    for number, text in enumerate([] if as_records else notes + books):
+        write(f"notes/{number}.md", text)
+    path = write_records(Path("notes.jsonl"), notes + books) if as_records else "notes"
+    held_out = list(local(path).held_out_text())
+    assert sum(text in notes for text in held_out) <= 5
+    assert as_records or all(any(len(text) > 2000 and book.endswith(text) for text in held_out) for book in books)
+
+    older = local(path)
+    older.pin(VERSION_1)
+    assert sum(text in notes for text in older.held_out_text()) > 20
+
+
+def test_held_out_text_in_a_cache_of_version_1_is_used():
+    corpus = local(write("book.txt", prose(0)))
+    corpus.pin(VERSION_1)
+    stored = {"texts": ["as it was stored"], "how": "the end of each text", "complete": True, "cuts": {}, "dropped": {}}
+    corpus.cache.remember("held-out", digest(corpus.collections[0].key, "validation", None), lambda: stored)
+    assert list(corpus.held_out_text()) == ["as it was stored"]
+
+
+def test_a_stored_position_of_version_2_resumes_with_the_same_windows_and_knows_its_text():
+    saved = json.loads((FORMATS / "data_position_v2.json").read_text())
+    corpus = LocalText(write_records(Path("a.jsonl"), saved["documents"]), **saved["options"])
+    corpus.load_state_dict(saved["state"])
+    assert windows(corpus, 2) == saved["next_windows"]
+    some = local(write("other.txt", prose(0)), write_records(Path("b.jsonl"), saved["documents"][:8]))
+    assert check_held_out(some, "validation", {"LocalText": saved["state"]}, None, allow=True) > 0.5
+
+
+def test_the_header_says_what_is_trained_on_held_out_and_left_out():
+    texts = [prose(number, 2) for number in range(30)]
+    write_records(Path("notes/a.jsonl"), [*texts, "short", " "])
+    write("notes/photo\x1b[2J.png", "\0")
+    corpus = local("notes", min_chars=20)
+    assert corpus.summary().splitlines() == [
+        f"notes, {27 * 121:,} tokens, column text",
+        "held out: a fixed set of documents (3 documents, 360 bytes)",
+        "left out: 1: shorter than 20 characters; 1: no text; 1 passed over (photo\ufffd[2J.png)",
+    ]
+    assert not warnings_of(corpus)
+
+
+def test_a_lopsided_corpus_is_warned_of():
+    write_records(Path("rows.jsonl"), [prose(number, 1 + (number < 10)) for number in range(100)])
+    assert "of the rows of rows.jsonl are left out (shorter than 100" in warnings_of(local("rows.jsonl", min_chars=100))
+    assert "80% of a.txt is held out" in warnings_of(local(write("a.txt", prose(0, 10)), write("b.txt", prose(1, 40))))
+    write("papers/readme.txt", prose(0, 10))
+    write("papers/thesis.pdf", "%PDF\0" * 10_000)
+    assert "passed over (50 kB) are larger than" in warnings_of(local("papers"))
+
+
+@pytest.mark.parametrize("kind", ["tail", "middle", "crlf", "rows"])
+def test_validation_text_inside_the_training_text_is_warned_of(kind, monkeypatch):
+    monkeypatch.setattr("lm_lightning.data.sources.collection.WHOLE_CHARS", 100)  # too long to be dropped as a copy
+    text, validation = prose(0, 600), prose(1)
+    write("text/val.txt", validation)
+    write("text/train.txt", text)
+    assert not warnings_of(local("text"))
+    if kind == "rows":
+        write_records(Path("text/more.jsonl"), [validation[start : start + 900] for start in range(0, 6000, 900)])
+    elif kind == "crlf":
+        write("text/copy.txt", validation.replace("\n", "\r\n"))
+    else:
+        write("text/train.txt", text + validation + (text if kind == "middle" else ""))
+    assert "of the validation text of text is also in the training text" in warnings_of(local("text"))
+
+
+def test_the_end_of_a_text_too_large_to_read_is_still_compared(monkeypatch):
+    monkeypatch.setattr(overlap, "READ_BYTES", 4000)
+    monkeypatch.setattr("lm_lightning.data.store.shards.BATCH_CHARS", 1000)
+    text = prose(0, 2000)
+    corpus = local(write("train.txt", text), write("val.txt", text[-1500:]))
+    assert "also in the training text" in warnings_of(corpus) and not corpus.text.samples[0].complete
+
+
+@given(st.text("abcé水 \n", max_size=99), st.text("abcé水 \n", max_size=99), st.integers(0, 9))
+def test_a_passage_has_the_same_fingerprints_wherever_it_stands(before, after, seed):
+    def of(*texts):
+        return set(overlap.fingerprints([Passage(text, True, True) for text in texts]).tolist())
+
+    text = prose(seed, 20)
+    assert len(of(text)) > 30 and of(text) <= of(before + text.replace("\n", "\r\n") + after)
+    assert of(text, prose(10, 20), "x") == of(text) | of(prose(10, 20)) | of("x")
+    assert not of(text) & of(prose(10, 20))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_scores_its_own_held_out_text_and_no_more_wherever_the_file_is(version):
+    trained = local(write("book.txt", prose(0)), val_bytes=200)
+    checkpoint = checkpoint_of(trained, version)
+    Path("book.txt").rename("moved.txt")
+    for val_bytes in (200, 50):
+        corpus = local("moved.txt", val_bytes=val_bytes)
+        assert not check_held_out(corpus, "validation", checkpoint, config_of("book.txt"))
+        assert corpus.rules == version
+    for val_bytes in (None, 201):
+        with pytest.raises(UserError, match=r"pass --data\.val_bytes 200"):
+            check_held_out(local("moved.txt", val_bytes=val_bytes), "validation", checkpoint, config_of("book.txt"))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_trained_text_is_refused_under_any_name_and_other_text_is_not(version, caplog):
+    notes = [prose(number, 10) for number in range(30)]
+    for number, text in enumerate(notes):
+        write(f"notes/{number}.txt", text)
+    trained = local("notes")
+    checkpoint = checkpoint_of(trained, version)
+    seen = [text for text in notes if text not in set(trained.held_out_text())]
+    other = write("other.txt", prose(100))
+
+    def check(*paths, **options):
+        return check_held_out(local(*paths), "validation", checkpoint, config_of("notes"), **options)
+
+    assert check("notes") == check(other) == check("notes", other) == 0
+    for paths in [
+        (write("one.txt", "".join(seen)),),
+        (other, "notes"),
+        (other, write("windows.txt", seen[0].replace("\n", "\r\n"))),
+        (other, write_records(Path("rows.jsonl"), [seen[1], prose(101, 10)])),
+    ]:
+        with pytest.raises(UserError, match=r"The run trained on about \d+% of the validation text"):
+            check(*paths)
+    assert check(other, write("half.txt", "".join(seen[:10]) + prose(101)), allow=True) == pytest.approx(0.5, abs=0.1)
+    assert "This is not a held-out score" in caplog.text
+
+
+def test_a_sample_of_fingerprints_stands_for_a_larger_text_that_has_gone(monkeypatch):
+    monkeypatch.setattr(overlap, "RECORDED", 400)
+    text = prose(0, 2000)
+    checkpoint = checkpoint_of(local(write("book.txt", text)))
+    Path("book.txt").unlink()
+    mixed = local(write("other.txt", prose(1)), write("val.txt", text[:30_000] + prose(2, 500)))
+    assert check_held_out(mixed, "validation", checkpoint, None, allow=True) == pytest.approx(0.5, abs=0.12)
+
+
+def test_changed_text_is_refused_when_the_checkpoint_cannot_vouch_for_it(hub, monkeypatch):
+    text = prose(0, 400)
+    older = checkpoint_of(local(write("book.txt", text)), version=1)
+    write("book.txt", text[:10_000])
+    with pytest.raises(UserError, match="may have been trained on"):
+        check_held_out(local("book.txt"), "validation", older, config_of("book.txt"))
+
+    streamed = checkpoint_of(FineWeb(val_bytes=600, **SETTINGS))
+    assert check_held_out(FineWeb(val_bytes=600, **SETTINGS), "validation", streamed, None) is None
+    for change in ({"val_bytes": 3000}, {"val_bytes": 600, "min_chars": 100}):
+        with pytest.raises(UserError, match="trained on"):
+            check_held_out(FineWeb(**SETTINGS | change), "validation", streamed, None)
+
+    monkeypatch.setattr(overlap, "READ_BYTES", 100)
+    monkeypatch.setattr("lm_lightning.data.store.shards.BATCH_CHARS", 100)
+    large = checkpoint_of(local(write_folder(Path("large"), 8, 10)))
+    for number in range(8):
+        with pytest.raises(UserError, match="The run trained on"):
+            check_held_out(local("book.txt", f"large/{number}.jsonl"), "validation", large, None)
+
+
+def test_a_report_marks_a_partial_score_and_compresses_the_same_text():
+    text = prose(1)
+    paths = write("a.txt", prose(0, 400)), write("b.txt", text)
+    whole, cut = local(*paths).report("validation"), local(*paths, val_bytes=600).report("validation")
+    assert (whole["partial"], cut["partial"]) == (False, True)
+    assert whole["xz_bpb"] == 8 * len(lzma.compress(text.encode(), preset=9)) / 6000
+    assert cut["xz_bpb"] == 8 * len(lzma.compress(text[:600].encode(), preset=9)) / 600
+    for limit, partial in [(1, True), (0.5, True), (1.0, False), (1000, False)]:
+        corpus = local(*paths)
+        corpus.trainer = Trainer(accelerator="cpu", logger=False, limit_val_batches=limit)
+        assert corpus.report("validation")["partial"] is partial
+
+
+def test_weights_with_a_reduced_vocabulary_say_what_new_text_costs(caplog):
+    def start(corpus, tokenizer):
+        caplog.clear()
+        corpus.adopt(tokenizer, None)
+        corpus.trainer = Trainer(accelerator="cpu", logger=False)
+        corpus.train_dataloader()
+        return caplog.text
+
+    first, second = write("a.txt", prose(0).upper() + prose(1)), write("b.txt", prose(2).upper())
+    full = local(first, tokenizer="bpe:400").tokenizer
+    reduced = local(write("c.txt", prose(3)), reduce_vocab=True)
+    assert not start(local("c.txt", reduce_vocab=True), reduced.tokenizer)
+    assert "--data.reduce_vocab false cannot undo" in start(local("c.txt"), reduced.tokenizer)
+    lower_case = ReducedTokenizer(full, full.encode(prose(1)))
+    spelled = start(local(second, reduce_vocab=True), lower_case)
+    assert f"takes 5,400 tokens where {full.name} needs {len(full.encode(prose(2).upper()[:5400])):,}" in spelled
+    assert "--data.reduce_vocab true has no effect" in start(local(second, reduce_vocab=True), full)
+
+
+def test_a_mixture_resumes_from_moved_folders_under_its_first_names():
+    write_folder(Path("a"), 1, 30, "a")
+    write_folder(Path("position"), 1, 30, "b")
+    corpus = MixedStream([{"path": "a"}, {"path": "position"}], **SETTINGS)
+    windows(corpus, 2)
+    shutil.move("a", "elsewhere")
+    moved = MixedStream([{"path": "elsewhere/"}, {"path": "position"}], **SETTINGS)
+    moved.load_state_dict(corpus.state_dict())
+    assert moved.source_names == ["a", "position-2"] and windows(moved, 2) == windows(corpus, 2)
+    for sources, message in [
+        ([{"path": "position"}, {"path": "elsewhere"}], "text of position is not"),
+        ([{"path": "elsewhere", "weight": 2}, {"path": "position"}], "shares"),
+        ([{"path": "elsewhere"}], "started on the sources a, position-2"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            MixedStream(sources, **SETTINGS).load_state_dict(corpus.state_dict())
