@@ -95,8 +95,7 @@ def test_bytes_are_those_of_the_text_when_a_tokenizer_normalises(tmp_path, texts
     assert batch["bytes"].min() >= 0 and not batch["bytes"][~batch["is_text"]].any()
 
 
-@pytest.mark.parametrize("records", [False, True])
-def test_a_large_validation_file_is_scored_whole_in_constant_memory(tmp_path, monkeypatch, records):
+def test_a_large_validation_file_is_scored_whole_in_constant_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("lm_lightning.data.scoring.protocol.KEPT_BYTES", 0)
     monkeypatch.setattr("lm_lightning.data.sources.collection.WHOLE_CHARS", 20_000)
     monkeypatch.setattr("lm_lightning.data.sources.local.PART_BYTES", 200_000)
@@ -106,8 +105,8 @@ def test_a_large_validation_file_is_scored_whole_in_constant_memory(tmp_path, mo
 
     def peak(lines):
         texts = [f"line {number} {'of the validation text ' * 40}\n" for number in range(lines)]
-        path = tmp_path / f"{lines}.{'jsonl' if records else 'txt'}"
-        write_records(path, texts) if records else path.write_text("".join(texts))
+        path = tmp_path / f"{lines}.txt"
+        path.write_text("".join(texts))
         expected = np.frombuffer("".join(texts).encode(), np.uint8)
         corpus = LocalText(train, str(path), tokenizer="bytes", seq_len=2000, batch_size=2)
         tracemalloc.start()

@@ -103,7 +103,7 @@ def test_the_header_says_what_is_trained_on_held_out_and_left_out():
     corpus = local("notes", min_chars=20)
     assert corpus.summary().splitlines() == [
         f"notes, {27 * 121:,} tokens, column text",
-        "held out: a fixed set of documents (3 documents, 360 bytes)",
+        "held out: a fixed set of documents, 360 bytes in 3 documents",
         "left out: 1: shorter than 20 characters; 1: no text; 1 passed over (photo\ufffd[2J.png)",
     ]
     assert not warnings_of(corpus)
@@ -131,7 +131,7 @@ def test_validation_text_inside_the_training_text_is_warned_of(kind, monkeypatch
         write("text/copy.txt", validation.replace("\n", "\r\n"))
     else:
         write("text/train.txt", text + validation + (text if kind == "middle" else ""))
-    assert "of the validation text of text is also in the training text" in warnings_of(local("text"))
+    assert "is also in the training text of text" in warnings_of(local("text"))
 
 
 def test_the_end_of_a_text_too_large_to_read_is_still_compared(monkeypatch):
@@ -238,9 +238,9 @@ def test_a_report_marks_a_partial_score_and_compresses_the_same_text():
 
 def test_weights_with_a_reduced_vocabulary_say_what_new_text_costs(caplog):
     def start(corpus, tokenizer):
-        caplog.clear()
         corpus.adopt(tokenizer, None)
         corpus.trainer = Trainer(accelerator="cpu", logger=False)
+        caplog.clear()
         corpus.train_dataloader()
         return caplog.text
 
@@ -260,14 +260,15 @@ def test_a_mixture_resumes_from_moved_folders_under_its_first_names():
     write_folder(Path("position"), 1, 30, "b")
     corpus = MixedStream([{"path": "a"}, {"path": "position"}], **SETTINGS)
     windows(corpus, 2)
+    state, expected = corpus.state_dict(), windows(corpus, 2)
     shutil.move("a", "elsewhere")
     moved = MixedStream([{"path": "elsewhere/"}, {"path": "position"}], **SETTINGS)
-    moved.load_state_dict(corpus.state_dict())
-    assert moved.source_names == ["a", "position-2"] and windows(moved, 2) == windows(corpus, 2)
+    moved.load_state_dict(state)
+    assert moved.source_names == ["a", "position-2"] and windows(moved, 2) == expected
     for sources, message in [
         ([{"path": "position"}, {"path": "elsewhere"}], "text of position is not"),
         ([{"path": "elsewhere", "weight": 2}, {"path": "position"}], "shares"),
         ([{"path": "elsewhere"}], "started on the sources a, position-2"),
     ]:
         with pytest.raises(UserError, match=message):
-            MixedStream(sources, **SETTINGS).load_state_dict(corpus.state_dict())
+            MixedStream(sources, **SETTINGS).load_state_dict(state)
