@@ -128,7 +128,7 @@ class Corpus(LightningDataModule):
 
     @cached_property
     def text(self) -> CorpusText:
-        return CorpusText(self.sources(), self.open, self.val_bytes, commits={})
+        return CorpusText(self.sources(), self.open, self.val_bytes, self.rules, commits={})
 
     @cached_property
     def seed(self) -> int:
@@ -255,14 +255,14 @@ class Corpus(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The position that belongs to `trainer.global_step`. It holds for any number of ranks and any batch size."""
-        return state.dump(self.text, self.rules, state.settings_of(self), self.position)
+        return state.dump(self.text, state.settings_of(self), self.position)
 
     def pin(self, state_dict: dict[str, Any]) -> None:
         """Read the text as a saved run did: under its rules, and at its commits of Hub datasets."""
         rules, commits = state.pins(state_dict)
         if (rules, commits) != (self.rules, self.text.commits):
             self.rules = rules
-            self.text = CorpusText(self.sources(), self.open, self.val_bytes, commits)
+            self.text = CorpusText(self.sources(), self.open, self.val_bytes, rules, commits)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a saved position. Refuses other text or other settings."""

@@ -35,14 +35,14 @@ def selection(collection: Collection) -> str:
     return digest(collection.options.identity, collection.files["train"] if collection.streamed else None)
 
 
-def dump(text: CorpusText, rules: int, settings: dict[str, Any], positions: Positions) -> dict[str, Any]:
+def dump(text: CorpusText, settings: dict[str, Any], positions: Positions) -> dict[str, Any]:
     sources = [asdict(position) for position in positions]
     for source, name, collection, sample in zip(sources, text.names, text.collections, text.samples, strict=False):
         source |= {"name": name, "streamed": collection.streamed, "revision": collection.version}
         source |= {"asked_revision": collection.source.revision, "selection": selection(collection)}
         if sample:
             source["trained"] = sample.record
-    return {"version": rules, "settings": settings, "sources": sources}
+    return {"version": text.rules, "settings": settings, "sources": sources}
 
 
 def text_sources(state: dict[str, Any]) -> list[dict[str, Any]]:

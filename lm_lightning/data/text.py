@@ -18,6 +18,7 @@ class CorpusText:
         sources: The corpus's sources.
         open_source: Finds a source's files, at a commit if one is given.
         val_bytes: The most text to score from each source.
+        rules: The version of the data rules.
         commits: The commits of Hub datasets to read, by source name.
     """
 
@@ -26,11 +27,13 @@ class CorpusText:
         sources: Sequence[Source],
         open_source: Callable[[Source, str | None], Collection],
         val_bytes: int | None,
+        rules: int,
         commits: dict[str, str],
     ) -> None:
         self.sources = sources
         self.open_source = open_source
         self.val_bytes = val_bytes
+        self.rules = rules
         self.commits = commits
         self.names = _unique_names([source.label for source in sources])
         self.shares = [source.weight / sum(each.weight for each in sources) for source in sources]
@@ -64,8 +67,7 @@ class CorpusText:
                 f"{collection.where} has only validation or test text, which is never trained on: "
                 "give training text, or use validate or test",
             )
-        rules = min((collection.rules for collection in self.collections), default=1)
-        return Exclusions(self.held_out("validation") + self.held_out("test"), rules)
+        return Exclusions(self.held_out("validation") + self.held_out("test"), self.rules)
 
     @cached_property
     def samples(self) -> list[TrainingSample | None]:

@@ -45,7 +45,9 @@ def _train(text: CorpusText, name: str) -> Tokenizer:
                     break
 
     cache, key = text.collections[0].cache, digest(_text_key(text), text.shares, name)
-    return tokenizer_from_state(cache.remember("bpe", key, lambda: train_bpe(sample(), int(size)).state()))
+    keep_marks = text.rules >= 2
+    state = cache.remember("bpe", key, lambda: train_bpe(sample(), int(size), keep_marks=keep_marks).state())
+    return tokenizer_from_state(state)
 
 
 def _reduce(text: CorpusText, base: Tokenizer) -> Tokenizer:
