@@ -1,12 +1,13 @@
 """Corpora. Text flows one way: source, documents, tokens, shards on disk, windows in a fixed order, batches."""
 
+from lm_lightning.data.background import SourceUnavailable
 from lm_lightning.data.base import Corpus
 from lm_lightning.data.corpora.fineweb import FineWeb
 from lm_lightning.data.corpora.local_text import LocalText
 from lm_lightning.data.corpora.mixed import MixedStream
 from lm_lightning.data.corpora.wikitext import WikiText
 from lm_lightning.data.sampling.windows import NumberedWindows
-from lm_lightning.data.sources.source import Source, SourceUnavailable
+from lm_lightning.data.sources.source import Source
 
 __all__ = [
     "Corpus",

@@ -12,6 +12,7 @@ from lm_lightning.data import state, summary, vocabulary
 from lm_lightning.data.markers import Markers
 from lm_lightning.data.sampling.loader import Progress, Rank, ScoringLoader, ScoringWindows, TrainLoader
 from lm_lightning.data.sampling.order import Order
+from lm_lightning.data.sampling.shard_store import ShardStore
 from lm_lightning.data.sampling.windows import Positions, TokenWindows, Windows
 from lm_lightning.data.scoring.held_out import Split
 from lm_lightning.data.scoring.protocol import ScoringProtocol, TextWindows
@@ -20,7 +21,6 @@ from lm_lightning.data.sources.hub import HUB_ID, HubFiles
 from lm_lightning.data.sources.local import LocalFiles
 from lm_lightning.data.sources.source import Source
 from lm_lightning.data.store.cache import Cache
-from lm_lightning.data.store.shards import ShardStore
 from lm_lightning.data.text import CorpusText
 from lm_lightning.errors import require, require_positive
 from lm_lightning.tokenization import Tokenizer

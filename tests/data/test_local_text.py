@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from lm_lightning.data import Corpus, LocalText, MixedStream, Source
 from lm_lightning.data.corpora import local_text
+from lm_lightning.data.sampling.shard_store import ShardStore
 from lm_lightning.data.store import cache
-from lm_lightning.data.store.shards import Shard, ShardStore
+from lm_lightning.data.store.shards import Shard
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import load_tokenizer
 from lm_lightning.tokenization.raw_bytes import ByteTokenizer

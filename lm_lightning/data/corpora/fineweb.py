@@ -3,7 +3,10 @@
 from typing import Any
 
 from lm_lightning.data.base import Corpus
+from lm_lightning.data.sources.hub import DATASET_DEFAULTS
 from lm_lightning.data.sources.source import Source
+
+DATASET_DEFAULTS["huggingfacefw/fineweb-edu"] = {"config": "sample-10BT"}
 
 
 class FineWeb(Corpus):

@@ -4,8 +4,12 @@ from os import PathLike
 from typing import Any, Literal, get_type_hints
 
 from lm_lightning.data.base import Corpus
+from lm_lightning.data.sources.hub import DATASET_DEFAULTS
 from lm_lightning.data.sources.source import Source
 from lm_lightning.errors import require
+
+# FinePhrase's `text` column is the original web page. Its synthetic rewrite is nested, and a row may have none.
+DATASET_DEFAULTS["huggingfacefw/finephrase"] = {"config": "all", "column": "rollout_results.0.text"}
 
 
 class MixedStream(Corpus):

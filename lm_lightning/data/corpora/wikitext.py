@@ -51,7 +51,8 @@ class _Lines(Collection):
 class _LocalLines(_Lines, LocalFiles): ...
 
 
-class _HubLines(_Lines, HubFiles): ...
+class _HubLines(_Lines, HubFiles):
+    cuts_large_files = False  # `read` takes whole row groups
 
 
 class WikiText(Corpus):

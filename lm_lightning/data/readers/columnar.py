@@ -1,11 +1,11 @@
-"""Parquet and Arrow: only the columns that are needed, in bounded batches."""
+"""Readers for Parquet and Arrow files. They read only the needed columns, in batches of bounded size."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from lm_lightning.data.readers.base import Passage, ReadOptions
 from lm_lightning.data.readers.formats import format_of
@@ -18,26 +18,57 @@ if TYPE_CHECKING:
 
 _BATCH_BYTES = 1 << 22
 _BATCH_ROWS = 1024
+_BUFFER_BYTES = 1 << 20
+
+
+class RowGroup(NamedTuple):
+    """The size of a Parquet row group. Bytes are uncompressed."""
+
+    rows: int
+    text_bytes: int
+    all_bytes: int
 
 
 def read_parquet(
-    file: str | Path | BinaryIO, row_groups: Sequence[int], options: ReadOptions, dropped: Counter[str], where: str
+    file: str | Path | BinaryIO,
+    row_groups: Sequence[int],
+    options: ReadOptions,
+    dropped: Counter[str],
+    where: str,
+    preload: Callable[[list[range]], None] | None = None,
 ) -> Iterator[Passage]:
-    """The documents of some row groups. A file object's own exceptions pass unchanged, and it is left open."""
+    """Yield the documents of some row groups. A file object is left open, and its own exceptions pass unchanged.
+
+    `preload` is told which byte ranges will be read, so that a remote file can fetch them together.
+    """
+    return filter(None, parquet_rows(file, row_groups, options, dropped, where, preload))
+
+
+def parquet_rows(
+    file: str | Path | BinaryIO,
+    row_groups: Sequence[int],
+    options: ReadOptions,
+    dropped: Counter[str],
+    where: str,
+    preload: Callable[[list[range]], None] | None = None,
+) -> Iterator[Passage | None]:
+    """Like `read_parquet`, with one item for every row: None if the row is left out."""
     with _opened(file, where, "Parquet") as source:
         parquet = _parquet_file(source)
         rows = _row_filter(parquet.schema_arrow, options, where)
+        chunks = {index: _column_chunks(parquet.metadata.row_group(index), rows.columns) for index in row_groups}
+        if preload:
+            preload([_byte_range(chunk) for group in chunks.values() for chunk in group])
         for index in row_groups:
-            group = parquet.metadata.row_group(index)
-            batch_size = _batch_size(group.num_rows, _group_bytes(group, rows.columns))
+            batch_size = _batch_size(parquet.metadata.row_group(index).num_rows, _uncompressed(chunks[index]))
             batches = parquet.iter_batches(batch_size, [index], rows.columns, use_threads=False)
-            yield from _passages(batches, rows, dropped, f"{where}, row group {index}")
+            yield from _rows(batches, rows, dropped, f"{where}, row group {index}")
 
 
 def read_arrow(
     file: Path | BinaryIO, part: slice, options: ReadOptions, dropped: Counter[str], where: str
 ) -> Iterator[Passage]:
-    """The documents of some record batches."""
+    """Yield the documents of some record batches."""
     with _opened(file, where, "Arrow") as source:
         reader = _arrow_reader(source)
         rows = _row_filter(reader.schema, options, where)
@@ -51,17 +82,25 @@ def read_arrow(
             batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones
             step = _batch_size(len(batch), batch.nbytes)
             slices = (batch.slice(start, step) for start in range(0, len(batch), step))
-            yield from _passages(slices, rows, dropped, f"{where}, batch {index}")
+            yield from filter(None, _rows(slices, rows, dropped, f"{where}, batch {index}"))
+
+
+def survey_parquet(file: Path | BinaryIO, options: ReadOptions, where: str) -> tuple[RowFilter, list[RowGroup]]:
+    """Return the file's row filter and the sizes of its row groups. Reads only the footer."""
+    with _opened(file, where, "Parquet") as source:
+        parquet = _parquet_file(source)
+        rows = _row_filter(parquet.schema_arrow, options, where)
+        return rows, [
+            RowGroup(group.num_rows, _uncompressed(_column_chunks(group, rows.rule.columns)), group.total_byte_size)
+            for group in map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        ]
 
 
 def survey(path: Path, options: ReadOptions) -> tuple[RowFilter, list[int]]:
-    """A file's rule, and the rough bytes of text in each row group or record batch, from its metadata."""
+    """Return the file's row filter and the approximate bytes of text in each row group or record batch."""
     if format_of(path) == "parquet":
-        with _opened(path, str(path), "Parquet") as source:
-            parquet = _parquet_file(source)
-            rows = _row_filter(parquet.schema_arrow, options, str(path))
-            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-            return rows, [_group_bytes(group, rows.rule.columns) for group in groups]
+        rows, groups = survey_parquet(path, options, str(path))
+        return rows, [group.text_bytes for group in groups]
     with _opened(path, str(path), "Arrow") as source:
         reader = _arrow_reader(source)
         rows = _row_filter(reader.schema, options, str(path))
@@ -70,30 +109,8 @@ def survey(path: Path, options: ReadOptions) -> tuple[RowFilter, list[int]]:
         return rows, [batch.select(rows.rule.columns).nbytes for batch in reader]
 
 
-def _passages(
-    batches: Iterable["pa.RecordBatch"], rows: RowFilter, dropped: Counter[str], where: str
-) -> Iterator[Passage]:
-    done = 0
-    for batch in batches:
-        if (strings := _plain_strings(batch, rows)) is not None:
-            for text in strings:
-                if text and not text.isspace():
-                    yield Passage(text, True, True)
-                else:
-                    dropped[NO_TEXT] += 1
-        else:
-            for number, row in enumerate(batch.to_pylist(maps_as_pydicts="lossy"), done + 1):
-                try:
-                    text = rows.text(row, dropped)
-                except BadValue as error:
-                    raise UserError(f"{where}, row {number}: {error}") from None
-                if text is not None:
-                    yield Passage(text, True, True)
-        done += len(batch)
-
-
 def pack_groups(sizes: list[int], target: int) -> list[tuple[int, int, int]]:
-    """The start, stop and size of runs of row groups, each of `target` or more but for the last."""
+    """Join consecutive row groups into (start, stop, size) ranges. All but the last have at least `target` bytes."""
     packs, start, size = [], 0, 0
     for stop, group in enumerate(sizes, 1):
         size += group
@@ -103,8 +120,30 @@ def pack_groups(sizes: list[int], target: int) -> list[tuple[int, int, int]]:
     return packs
 
 
+def _rows(
+    batches: Iterable["pa.RecordBatch"], rows: RowFilter, dropped: Counter[str], where: str
+) -> Iterator[Passage | None]:
+    done = 0
+    for batch in batches:
+        if (strings := _plain_strings(batch, rows)) is not None:
+            for text in strings:
+                if text and not text.isspace():
+                    yield Passage(text, True, True)
+                else:
+                    dropped[NO_TEXT] += 1
+                    yield None
+        else:
+            for number, row in enumerate(batch.to_pylist(maps_as_pydicts="lossy"), done + 1):
+                try:
+                    text = rows.text(row, dropped)
+                except BadValue as error:
+                    raise UserError(f"{where}, row {number}: {error}") from None
+                yield None if text is None else Passage(text, True, True)
+        done += len(batch)
+
+
 def _plain_strings(batch: "pa.RecordBatch", rows: RowFilter) -> list[str | None] | None:
-    """The fast path: one column of strings and no score, so that no row need become a dict."""
+    """The fast path for one column of strings and no score, which builds no dict per row. None if it does not apply."""
     keys, *others = rows.rule.paths
     if others or len(keys) > 1 or rows.min_score is not None:
         return None
@@ -123,17 +162,27 @@ def _batch_size(rows: int, size: int) -> int:
     return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, size)))
 
 
-def _group_bytes(group: "pq.RowGroupMetaData", columns: list[str]) -> int:
+def _column_chunks(group: "pq.RowGroupMetaData", columns: list[str]) -> list["pq.ColumnChunkMetaData"]:
+    """Find where a row group stores these columns. A nested column has one chunk for each of its leaves."""
     prefixes = tuple(f"{name}." for name in columns)
     chunks = map(group.column, range(group.num_columns))
-    return sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
+
+
+def _uncompressed(chunks: list["pq.ColumnChunkMetaData"]) -> int:
+    return sum(chunk.total_uncompressed_size for chunk in chunks)
+
+
+def _byte_range(chunk: "pq.ColumnChunkMetaData") -> range:
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    return range(start, start + chunk.total_compressed_size)
 
 
 def _parquet_file(source: Any) -> "pq.ParquetFile":
     import pyarrow.parquet as pq
 
     # Without a buffer size, or with pre-buffering, a whole row group is held in memory however large it is.
-    return pq.ParquetFile(source, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
+    return pq.ParquetFile(source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
 
 
 def _arrow_reader(source: Any) -> "pa.RecordBatchFileReader | pa.RecordBatchStreamReader":
@@ -146,9 +195,9 @@ def _arrow_reader(source: Any) -> "pa.RecordBatchFileReader | pa.RecordBatchStre
 
 
 class _Watched:
-    """Remembers a file object's failure, since pyarrow reports damaged data with the same OSError."""
+    """Records a file object's own exception. pyarrow raises OSError for damaged data, so the type cannot tell."""
 
-    closed = False  # pyarrow asks
+    closed = False  # pyarrow requires this attribute
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
@@ -174,7 +223,7 @@ class _Watched:
         return self._call("tell")
 
     def close(self) -> None:
-        """The file is the caller's to close."""
+        """Do nothing: the caller closes the file."""
 
 
 @contextmanager

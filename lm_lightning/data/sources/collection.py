@@ -1,4 +1,8 @@
-"""An opened source: files at a fixed version, cut into parts that any process can read in any order."""
+"""An opened source: its files at a fixed version, cut into parts that any process can read.
+
+A *span* is a range of one file. A *part* is the spans that make one shard: several small files, or one span of a large
+file. Reading a span yields *passages*: whole documents, or consecutive stretches of a very long one.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -9,31 +13,36 @@ from typing import BinaryIO, ClassVar
 
 import numpy as np
 
-from lm_lightning.data.background import pause
+from lm_lightning.data.background import check_cancelled
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.sources.source import Source
-from lm_lightning.data.store.cache import Cache, digest
+from lm_lightning.data.store.cache import CacheFolder, digest
 
 FIXED_SEED = (0,)
 WHOLE_CHARS = 2**22
-"""A longer document stays in several passages."""
+"""A document up to this length is joined into one passage."""
 
 
 @dataclass(frozen=True)
 class Span:
-    """A range of a file, in the units of a reader's `Piece`."""
+    """A range of a file. `start` and `stop` count row groups in Parquet, record batches in Arrow, and otherwise bytes.
+
+    In a `sequential` span they count Parquet rows or characters of text. Such a span can be reached only by decoding
+    the file up to it, so the spans of that file are read in order.
+    """
 
     file: str
     start: int
     stop: int
-    size: int  # roughly, in bytes of text
+    size: int  # approximate bytes of text
     prose: bool  # running text, as opposed to records
-    version: str  # equal for equal files
+    version: str  # equal for files with equal content
+    sequential: bool = False
 
 
 @dataclass(frozen=True)
 class Part:
-    """What one shard is made from."""
+    """The spans that one shard is made from."""
 
     spans: tuple[Span, ...]
 
@@ -47,17 +56,17 @@ class Part:
 
 
 class Collection(ABC):
-    """The files of a source. A band is as many of them as are shuffled together; its parts are found on demand."""
+    """The files of one source, on this machine or on the Hub."""
 
     streamed: ClassVar[bool]
-    where: str  # for messages
+    where: str  # the source's name in messages
     version: str  # a commit, or a digest of the content
     files: dict[str, list[str]]  # by split: train, validation, test
 
-    def __init__(self, source: Source, cache: Cache, min_chars: int, rules: int) -> None:
+    def __init__(self, source: Source, cache: CacheFolder, min_chars: int, rules: int) -> None:
         self.source, self.cache, self.min_chars, self.rules = source, cache, min_chars, rules
         self.options = replace(source.options, rules=rules)
-        self.passed_over: list[tuple[str, str]] = []
+        self.passed_over: list[tuple[str, str]] = []  # files that are left out, each with the reason
 
     @abstractmethod
     def spans(self, file: str) -> list[Span]: ...
@@ -69,47 +78,61 @@ class Collection(ABC):
     def read(self, span: Span, dropped: Counter[str]) -> Iterator[Passage]: ...
 
     @abstractmethod
-    def bands(self, rng: np.random.Generator) -> Sequence[Sequence[str]]: ...
+    def bands(self, rng: np.random.Generator) -> Sequence[Sequence[str]]:
+        """Divide the training files into bands: sets of files whose parts are shuffled together.
+
+        A stream has small bands, because finding a file's parts takes a request.
+        """
 
     @abstractmethod
     def parts(self, band: Sequence[str]) -> list[Part]: ...
 
     @abstractmethod
     def columns(self) -> str | None:
-        """Where the text of a row comes from. None for prose."""
+        """Describe the columns that the text comes from. None for running text."""
 
     @property
     def settings(self) -> list:
-        """Whatever else than the files decides the text."""
+        """Everything besides the files that determines the text."""
         return [type(self).__name__, self.options.identity, self.min_chars]
 
     @property
     def key(self) -> str:
-        """Equal for collections that give equal text. A commit alone does not say which files were chosen."""
+        """Equal for collections with equal text. It includes a stream's files, which the commit does not determine."""
         return digest(self.version, self.settings, self.files if self.streamed else None)
 
     def shuffled(self, seed: Sequence[int], band: int = 0, part: int = 0) -> Iterator[tuple[int, int, Part]]:
-        """The training parts in the seed's order, from a part of a band on, each with those two numbers."""
+        """Yield (band, index, part) for the training parts in the seed's order, starting at the given indices."""
         bands = self.bands(np.random.default_rng(seed))
         for number in range(band, len(bands)):
-            parts = self.parts(bands[number])
-            order = np.random.default_rng([*seed, number, 2]).permutation(len(parts))
+            parts = _shuffle(self.parts(bands[number]), np.random.default_rng([*seed, number, 2]))
             for index in range(part if number == band else 0, len(parts)):
-                yield number, index, parts[order[index]]
+                yield number, index, parts[index]
 
     def all_parts(self) -> Iterator[Part]:
-        """The training parts in an order that no seed changes, and whose start is a fair sample."""
+        """Yield the training parts in a shuffled order that is the same for every seed."""
         return (part for _, _, part in self.shuffled(FIXED_SEED))
 
     def passages(self, span: Span, dropped: Counter[str]) -> Iterator[Passage]:
-        """A span's text, in whole documents where they are not too long, and without those that are too short."""
+        """Yield a span's text, as whole documents where they fit, without those shorter than `min_chars`."""
         for count, passage in enumerate(_joined(self.read(span, dropped))):
             if count % 256 == 0:
-                pause()
+                check_cancelled()
             if passage.first and passage.last and len(passage.text) < self.min_chars:
                 dropped[f"shorter than {self.min_chars} characters"] += 1
             else:
                 yield passage
+
+
+def _shuffle(parts: list[Part], rng: np.random.Generator) -> list[Part]:
+    """Permute the parts. Those of a sequential file move as one unit, and keep their order."""
+    units: list[list[Part]] = []
+    for part in parts:
+        if part.spans[0].sequential and part.spans[0].start > 0:
+            units[-1].append(part)
+        else:
+            units.append([part])
+    return [part for index in rng.permutation(len(units)) for part in units[index]]
 
 
 def _joined(passages: Iterable[Passage]) -> Iterator[Passage]:

@@ -1,20 +1,21 @@
-"""Requests to the Hugging Face Hub that outlast rate limits, server errors and cut connections.
+"""Requests to the Hugging Face Hub, through `huggingface_hub`, under one retry loop.
 
-The libraries' own retries cannot be interrupted, cover only some statuses and take a cut body for a fault of the file.
+The library's own retries cover only some calls and statuses, and a signal cannot interrupt them. Its `HfFileSystem`
+also calls the rate-limited `/resolve/` endpoint for every range, so this client keeps the signed address instead.
 """
 
-import io
 import logging
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from threading import Event
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from itertools import islice
+from json import JSONDecodeError
+from threading import Lock
 from typing import Any, TypeVar
-from urllib.parse import quote
 
-from lm_lightning.data.background import pause, stop_signal
-from lm_lightning.data.sources.source import SourceUnavailable
+from lm_lightning.data.background import SourceUnavailable, sleep, start, wait, work_done
 from lm_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -24,168 +25,216 @@ TIMEOUT = 20
 NOTICE_SECONDS = 30
 FIRST_WAIT, LONGEST_WAIT = 0.1, 10
 NO_NETWORK_SECONDS, NO_SERVICE_SECONDS = 1, 30
-"""How long to try at start-up, when the user is waiting and no work is at stake."""
+"""How long to retry at start-up, when the user is waiting and no work can be lost."""
 
 
 class Refused(UserError):
-    """A reply that asking again will not change."""
+    """The Hub answered with an error that a retry would not change."""
 
     def __init__(self, repo: str, status: int, code: str | None) -> None:
-        remedy = "if it is gated or private, accept its terms on its page and log in with `hf auth login`"
+        remedy = "if it is gated or private, accept its terms on its page, then set HF_TOKEN or run `hf auth login`"
         if status not in (401, 403):
-            remedy = "this revision or one of its files may have been removed; start a new run on another"
+            remedy = "this revision or one of its files may have been removed; start a new run on another revision"
         super().__init__(f"The Hub refused access to {repo} ({code or f'HTTP {status}'}): {remedy}")
         self.status, self.code = status, code
 
 
-class _Busy(Exception):
-    def __init__(self, reason: str, wait: float = 0) -> None:
+class _Temporary(Exception):
+    """A failure that is worth a retry. `delay` is how long the Hub asked us to wait."""
+
+    def __init__(self, reason: str, delay: float = 0, advice: str = "") -> None:
         super().__init__(reason)
-        self.wait = wait
+        self.delay, self.advice = delay, advice
 
 
 class HubClient:
+    """Reads one dataset repository. Threads may share a client."""
+
     def __init__(self, repo: str, retry_seconds: float) -> None:
-        from huggingface_hub import constants
+        from huggingface_hub import HfApi, constants
 
         self.repo, self.retry_seconds = repo, retry_seconds
-        self.endpoint = os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/")
-        self._quiet_until = 0.0  # one notice speaks for all the threads that are retrying
+        self.api = HfApi(os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/"))
+        self._signed: dict[str, str] = {}  # where each /resolve/ address redirected to
+        self._resolving: dict[str, Lock] = defaultdict(Lock)
+        self._limited_until = 0.0  # no thread calls /resolve/ before the rate limit resets
+        self._quiet_until = 0.0  # one warning covers all the threads that are retrying
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.repo, self.retry_seconds)  # locks cannot be pickled
 
     def commit(self, revision: str | None) -> str:
-        url = f"{self.endpoint}/api/datasets/{self.repo}" + (
-            f"/revision/{quote(revision, safe='')}" if revision else ""
-        )
-        return self._retrying(lambda: self._json(f"{url}?expand=sha")[0]["sha"], starting=True)
+        """Return the commit that a branch or tag points to."""
+
+        def ask() -> Any:
+            return self.api.dataset_info(self.repo, revision=revision, expand=["sha"], timeout=TIMEOUT).sha
+
+        return self._retrying(ask, starting=True)
 
     def similar(self) -> list[str]:
-        """Datasets with a name like this one's, if the Hub will say."""
-        url = f"{self.endpoint}/api/datasets?limit=5&sort=downloads&search={quote(self.repo.split('/')[-1])}"
+        """Return the ids of datasets with a similar name, for an error message. Returns none if the search fails."""
         try:
-            return [entry["id"] for entry in self._json(url)[0]]
+            found = self.api.list_datasets(search=self.repo.split("/")[-1], sort="downloads", limit=5)
+            return [dataset.id for dataset in _next_page(found)]
         except Exception:
             return []
 
     def sizes(self, commit: str, folder: str) -> dict[str, int]:
-        """The files below a folder. The Hub lists a thousand at a time."""
-        tree = f"{self.endpoint}/api/datasets/{self.repo}/tree/{commit}/{quote(folder)}".rstrip("/")
-        url: str | None = f"{tree}?recursive=true"
-        sizes: dict[str, int] = {}
-        while url:
-            entries, url = self._retrying(lambda url=url: self._json(url))  # type: ignore[misc]
-            sizes |= {entry["path"]: entry["size"] for entry in entries if entry["type"] == "file"}
-        return sizes
+        """Return the size of each file below a folder."""
+        from huggingface_hub import RepoFile
+
+        def ask() -> dict[str, int]:
+            tree = self.api.list_repo_tree(self.repo, folder, recursive=True, revision=commit, repo_type="dataset")
+            sizes: dict[str, int] = {}
+            while page := _next_page(tree):
+                sizes |= {entry.path: entry.size for entry in page if isinstance(entry, RepoFile)}
+            return sizes
+
+        return self._retrying(ask)
 
     def download(self, commit: str, path: str) -> bytes:
-        def attempt() -> bytes:
-            with self._request(self._file_url(commit, path)) as reply:
-                return self._checked(reply).read()
+        """Return a whole small file."""
 
-        return self._retrying(attempt)
+        def ask() -> bytes:
+            with closing(self._get(commit, path, {})) as reply:
+                return reply.read()
 
-    def read_range(self, commit: str, path: str, start: int, size: int, stop: Event) -> bytes:
-        """Exactly `size` bytes. After a cut, only the rest is asked for."""
+        return self._retrying(ask)
+
+    def read_range(self, commit: str, path: str, offset: int, size: int) -> bytes:
+        """Return exactly `size` bytes of a file. After a broken connection, only the rest is requested."""
         data = bytearray()
 
-        def attempt() -> None:
-            at = start + len(data)
-            headers = {"Range": f"bytes={at}-{start + size - 1}", "Accept-Encoding": "identity"}
-            with self._request(self._file_url(commit, path), headers) as reply:
-                skip = 0 if self._checked(reply).status_code == 206 else at  # a proxy may ignore the range
+        def ask() -> None:
+            at = offset + len(data)
+            headers = {"Range": f"bytes={at}-{offset + size - 1}", "Accept-Encoding": "identity"}
+            with closing(self._get(commit, path, headers)) as reply:
+                skip = 0 if reply.status_code == 206 else at  # a proxy may ignore the range
                 for chunk in reply.iter_bytes():
-                    pause(0, stop)
+                    work_done["bytes"] += len(chunk)
                     data.extend(chunk[skip : skip + size - len(data)])
                     skip = max(0, skip - len(chunk))
                     if len(data) == size and reply.status_code != 206:
                         break
             if len(data) < size:
-                raise _Busy("a reply that ended early")
+                raise _Temporary("a reply that ended early")
 
-        self._retrying(attempt, stop=stop, progress=lambda: len(data))
+        self._retrying(ask, received=data.__len__)
         return bytes(data)
 
-    def _file_url(self, commit: str, path: str) -> str:
-        return f"{self.endpoint}/datasets/{self.repo}/resolve/{commit}/{quote(path)}"
+    def _get(self, commit: str, path: str, headers: dict[str, str]) -> Any:
+        """Start a download. `/resolve/` redirects to a signed address, which is reused until it expires."""
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.errors import HfHubHTTPError
 
-    def _request(self, url: str, headers: dict[str, str] | None = None) -> AbstractContextManager[Any]:
-        from huggingface_hub import get_session
-        from huggingface_hub.utils import build_hf_headers
-
-        headers = (build_hf_headers() if url.startswith(f"{self.endpoint}/") else {}) | (headers or {})
-        return get_session().stream("GET", url, headers=headers, timeout=TIMEOUT, follow_redirects=True)
-
-    def _json(self, url: str) -> tuple[Any, str | None]:
-        """A reply and the address of its next page."""
-        with self._request(url) as reply:
-            self._checked(reply).read()
+        url = hf_hub_url(self.repo, path, repo_type="dataset", revision=commit, endpoint=self.api.endpoint)
+        while True:
+            with self._resolving[url]:  # of the threads that need an address, only one asks for it
+                if not (signed := self._signed.get(url)):
+                    if (delay := self._limited_until - time.monotonic()) > 0:
+                        raise _rate_limited(delay)
+                    reply = self._send(url, headers)
+                    if reply.history:
+                        self._signed[url] = str(reply.url)
+                    return reply
             try:
-                return reply.json(), reply.links.get("next", {}).get("url")
-            except ValueError:
-                raise _Busy("a reply that is not JSON") from None
+                return self._send(signed, headers)
+            except HfHubHTTPError as error:
+                if error.response.status_code >= 500:
+                    raise
+                if self._signed.get(url) == signed:  # it has expired, and no other thread has replaced it yet
+                    self._signed.pop(url, None)
 
-    def _checked(self, reply: Any) -> Any:
-        if reply.status_code in (408, 429) or reply.status_code >= 500:
-            after = reply.headers.get("Retry-After", "")
-            raise _Busy(f"HTTP {reply.status_code}", float(after) if after.isdecimal() else 0)
-        if reply.status_code >= 400:
-            raise Refused(self.repo, reply.status_code, reply.headers.get("X-Error-Code"))
+    def _send(self, url: str, headers: dict[str, str]) -> Any:
+        from huggingface_hub import get_session
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        if self._is_hub(url):  # the token never goes to the storage host
+            headers = build_hf_headers() | headers
+        session = get_session()
+        request = session.build_request("GET", url, headers=headers, timeout=TIMEOUT)
+        reply = session.send(request, stream=True, follow_redirects=True)
+        if reply.is_error:
+            reply.read()
+            hf_raise_for_status(reply)
         return reply
 
-    def _retrying(
-        self, attempt: Callable[[], T], *, starting: bool = False, stop: Event | None = None, progress: Callable = int
-    ) -> T:
-        from huggingface_hub.errors import OfflineModeIsEnabled
+    def _is_hub(self, url: object) -> bool:
+        return str(url).startswith((f"{self.api.endpoint}/api/", f"{self.api.endpoint}/datasets/"))
+
+    def _attempt(self, ask: Callable[[], T]) -> T:
+        """Make one request, and sort its errors into temporary and permanent ones."""
+        from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+        from huggingface_hub.utils import httpx, parse_ratelimit_headers
+
+        try:
+            return ask()
+        except OfflineModeIsEnabled:
+            raise SourceUnavailable(
+                f"{self.repo} is needed from the Hub, and HF_HUB_OFFLINE is set: unset it, "
+                "or fill the cache with `prepare` on a machine with a network"
+            ) from None
+        except HfHubHTTPError as error:
+            status, headers = error.response.status_code, error.response.headers
+            retry_after = headers.get("Retry-After", "")
+            delay = int(retry_after) if retry_after.isdecimal() else 0
+            if status == 429:
+                if limit := parse_ratelimit_headers(headers):
+                    delay = limit.reset_in_seconds + 0.5  # the header is rounded to seconds
+                self._limited_until = time.monotonic() + delay
+                raise _rate_limited(delay) from None
+            # The storage host answers 403 to an expired signature. Only the Hub itself decides who has access.
+            if status == 408 or status >= 500 or (status == 403 and not self._is_hub(error.response.url)):
+                raise _Temporary(f"HTTP {status}", delay) from None
+            raise Refused(self.repo, status, headers.get("X-Error-Code")) from None
+        except JSONDecodeError:
+            raise _Temporary("a reply that is not JSON") from None
+        except (httpx.RequestError, TimeoutError) as error:
+            raise _Temporary(type(error).__name__) from error
+
+    def _retrying(self, ask: Callable[[], T], *, starting: bool = False, received: Callable[[], int] = int) -> T:
+        """Repeat a request until it succeeds, or until `received()` has not grown for `retry_seconds`."""
         from huggingface_hub.utils import httpx
 
-        since, wait, done = None, FIRST_WAIT, progress()
+        since, backoff, had = None, FIRST_WAIT, received()
         while True:
             try:
-                return attempt()
-            except OfflineModeIsEnabled:
+                return wait(start(self._attempt, ask, detached=True))
+            except _Temporary as error:
+                failure = error
+            if since is None or received() != had:
+                since, backoff, had = time.monotonic(), FIRST_WAIT, received()
+                waited = 0.0
+            else:
+                waited = time.monotonic() - since
+            patience = self.retry_seconds
+            no_network = isinstance(failure.__cause__, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+            if starting and not failure.delay:
+                patience = min(patience, NO_NETWORK_SECONDS if no_network else NO_SERVICE_SECONDS)
+            if waited >= patience or failure.delay > patience + 1:
+                advice = failure.advice or "check the network and the name"
                 raise SourceUnavailable(
-                    f"{self.repo} is needed from the Hub, and HF_HUB_OFFLINE is set: unset it, "
-                    "or fill the cache with `prepare` where there is a network"
-                ) from None
-            except (_Busy, httpx.RequestError) as error:
-                reason = str(error) if isinstance(error, _Busy) else type(error).__name__
-                patience, asked = self.retry_seconds, getattr(error, "wait", 0)
-                if starting:
-                    no_network = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
-                    patience = min(patience, NO_NETWORK_SECONDS if no_network else max(NO_SERVICE_SECONDS, asked))
-            if since is None or progress() != done:
-                since, wait, done = time.monotonic(), FIRST_WAIT, progress()
-            if (waited := time.monotonic() - since) >= patience:
-                raise SourceUnavailable(
-                    f"Cannot reach {self.repo} on the Hub ({reason}, tried for {waited:.0f} s): "
-                    "check the network and the name, and run the same command again"
+                    f"Cannot reach {self.repo} on the Hub ({failure}, tried for {waited:.0f} s): "
+                    f"{advice}, and run the same command again"
                 )
-            if (patience > NO_NETWORK_SECONDS or not starting) and time.monotonic() >= self._quiet_until:
+            if not (starting and no_network) and time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + NOTICE_SECONDS
-                log.warning(f"{self.repo}: {reason} from the Hub, retrying for up to {patience - waited:.0f} s")
-            pause(min(max(wait, asked), patience - waited), stop)
-            wait = min(2 * wait, LONGEST_WAIT)
+                notice = f"{self.repo}: {failure} from the Hub, retrying for up to {patience - waited:.0f} s"
+                log.warning(f"{notice}; {failure.advice}" if failure.advice else notice)
+            sleep(max(failure.delay, min(backoff, patience - waited)))
+            backoff = min(2 * backoff, LONGEST_WAIT)
 
 
-class RemoteFile(io.RawIOBase):
-    """A file on the Hub, of which only the ranges that are read are fetched."""
+def _rate_limited(delay: float) -> _Temporary:
+    from huggingface_hub.utils import build_hf_headers
 
-    def __init__(self, client: HubClient, commit: str, path: str, size: int) -> None:
-        self.client, self.commit, self.path, self.size, self.at = client, commit, path, size, 0
-        self.stop = stop_signal()  # pyarrow may read from threads of its own
+    if "authorization" in build_hf_headers():
+        advice = "the limit is shared by all runs that use this HF_TOKEN, so wait for it to reset"
+    else:
+        advice = "set HF_TOKEN to a token of your Hugging Face account, which has a higher limit"
+    return _Temporary(f"a rate limit that resets in {delay:.0f} s" if delay else "a rate limit", delay, advice)
 
-    def readable(self) -> bool:
-        return True
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.at = offset + (0, self.at, self.size)[whence]
-        return self.at
-
-    def readinto(self, buffer: Any) -> int:
-        size = max(0, min(len(buffer), self.size - self.at))
-        if size:
-            buffer[:size] = self.client.read_range(self.commit, self.path, self.at, size, self.stop)
-        self.at += size
-        return size
+def _next_page(entries: Iterable[T]) -> list[T]:
+    """Read on in one of `HfApi`'s listings. They fetch 1,000 entries per request, and set no timeout."""
+    return start(lambda: list(islice(entries, 1000)), detached=True).result(3 * TIMEOUT)

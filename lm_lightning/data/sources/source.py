@@ -8,13 +8,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from lm_lightning.data.readers import ReadOptions
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import require
 
 _UNTELLING = {"input", "data", "dataset", "text", "texts", "corpus", "train", "raw", "all"}
-
-
-class SourceUnavailable(UserError):
-    """A remote source has been out of reach for too long. Nothing is wrong with the run, which can go on later."""
 
 
 @dataclass

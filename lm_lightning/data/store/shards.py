@@ -1,31 +1,26 @@
-"""Token shards: the tokens of one part of a source, in one immutable, memory-mapped file.
+"""The shard file: the tokens of one part of a source, immutable and memory-mapped.
 
-The file holds the tokens (uint16 or uint32), the end of each document (int64), a JSON footer, and the footer's length.
+It holds the tokens (uint16 or uint32), the end offset of each document (int64), a JSON footer, and the footer's length.
+The footer has a CRC-32 of everything before it, except in shards that release 0.1 wrote.
 """
 
 import json
-import logging
 import mmap
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import overload
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lm_lightning.data.background import pause
+from lm_lightning.data.background import check_cancelled
 from lm_lightning.data.readers import Passage
-from lm_lightning.data.scoring.held_out import Exclusions
-from lm_lightning.data.sources.collection import Collection, Part
-from lm_lightning.data.store.cache import STREAMED, VERSION, Cache, digest, keep_while_open
-from lm_lightning.tokenization import Tokenizer
-
-log = logging.getLogger(__name__)
+from lm_lightning.data.store.cache import VERSION, keep_while_open
 
 BATCH_CHARS = 2**21
-DOCUMENT_BYTES = 4096
-"""Running text counts toward the width of a shuffle as documents of this size, a web page's."""
+SECTOR_BYTES = 512
 
 
 @dataclass
@@ -33,7 +28,7 @@ class Counts:
     documents: int = 0
     bytes: int = 0
     tokens: int = 0  # without separators
-    width: int = 0  # documents, for the shuffle
+    width: int = 0  # how many documents the shard counts as toward `shuffle_documents`
     dropped: Counter[str] = field(default_factory=Counter)
 
     def __add__(self, other: "Counts") -> "Counts":
@@ -50,87 +45,58 @@ class Shard:
         self.tokens = np.frombuffer(data, footer["dtype"], footer["length"])
         self.ends = np.frombuffer(data, "<i8", footer["ends"], offset=self.tokens.nbytes)
         self.counts = Counts(**footer["counts"] | {"dropped": Counter(footer["counts"]["dropped"])})
+        self.checksum: int | None = footer.get("crc32")
         if footer["version"] != VERSION or self.tokens.nbytes + self.ends.nbytes != body:
             raise ValueError(f"{path} does not match its footer")
 
+    def is_intact(self, vocab_size: int) -> bool:
+        """Read the whole shard and compare it with its checksum.
+
+        Without a checksum, look for what a faulty disk leaves: impossible ids or offsets, or a sector of zeros or 0xFF.
+        """
+        if self.checksum is not None:
+            return zlib.crc32(self.ends.data, zlib.crc32(self.tokens.data)) == self.checksum
+        raw = self.tokens.view(np.uint8)
+        sectors = raw[: len(raw) - len(raw) % SECTOR_BYTES].reshape(-1, SECTOR_BYTES)
+        has_blank_sector = (sectors.max(axis=1) == 0).any() or (sectors.min(axis=1) == 0xFF).any()
+        ends_ascend = (np.diff(self.ends, prepend=0, append=len(self.tokens)) >= 0).all()
+        return bool(self.tokens.max(initial=0) < vocab_size and ends_ascend and not has_blank_sector)
+
+
+class ShardWriter:
+    """Writes a shard one batch of tokens at a time, so that memory does not grow with its size."""
+
+    def __init__(self, write: Callable[[bytes], None], dtype: np.dtype) -> None:
+        self.write, self.dtype = write, dtype
+        self.length, self.checksum = 0, 0
+        self.ends: list[int] = []
+
+    def add(self, runs: list[NDArray], ends: list[int]) -> None:
+        """Append arrays of tokens. `ends` lists where documents end, counted from the start of these arrays."""
+        tokens = np.concatenate(runs, dtype=self.dtype, casting="unsafe")
+        self._append(tokens)
+        self.ends += [self.length + end for end in ends]
+        self.length += len(tokens)
+
+    def finish(self, counts: Counts) -> None:
+        self._append(np.array(self.ends, "<i8"))
+        layout = {"version": VERSION, "dtype": self.dtype.str, "length": self.length, "ends": len(self.ends)}
+        footer = json.dumps(layout | {"counts": vars(counts), "crc32": self.checksum}).encode()
+        self.write(footer + len(footer).to_bytes(8, "little"))
+
+    def _append(self, array: NDArray) -> None:
+        self.checksum = zlib.crc32(array.data, self.checksum)
+        self.write(array.tobytes())
+
 
 def in_batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
-    """Enough text at a time to keep all cores busy, and little enough to keep memory flat."""
+    """Batch the text for the tokenizer: enough to keep all cores busy, and little enough to keep memory flat."""
     batch, chars = [], 0
     for passage in passages:
         batch.append(passage)
         if (chars := chars + len(passage.text) + 64) >= BATCH_CHARS:
-            pause()
+            check_cancelled()
             yield batch
             batch, chars = [], 0
     if batch:
         yield batch
-
-
-class ShardStore:
-    """Gives the shard of any training part of a collection, from the cache or by building it."""
-
-    def __init__(
-        self,
-        collection: Collection,
-        exclusions: Exclusions,
-        tokenizer: Tokenizer,
-        separator: int,
-        insert: str,
-        bos: int | None = None,
-    ) -> None:
-        self.collection, self.exclusions, self.tokenizer = collection, exclusions, tokenizer
-        self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
-        start = [] if bos is None else [bos]
-        self.before = np.array([separator] * (insert == "before") + start, self.dtype)
-        self.after = np.array([separator] * (insert == "after"), self.dtype)
-        self.cache: Cache = collection.cache
-        self.kind = STREAMED if collection.streamed else "shards"
-        self.recipe = digest(collection.settings, exclusions.key, tokenizer.fingerprint, separator, insert, *start)
-
-    @overload
-    def get(self, part: Part) -> Shard: ...
-    @overload
-    def get(self, part: Part, *, wait: bool) -> Shard | None: ...
-    def get(self, part: Part, *, wait: bool = True) -> Shard | None:
-        """The part's shard; without `wait`, None if someone else is building it."""
-        key = digest(self.recipe, part.key)
-        path = self.cache.path(self.kind, key)
-        if shard := self._open(path):
-            return shard
-        with self.cache.locked(self.kind, key, wait=wait) as held:
-            while held and not (shard := self._open(path)):  # again if it is evicted before it is opened
-                if path.exists():
-                    log.warning(f"The cached shard {path} is damaged: building it again")
-                with self.cache.writing(self.kind, key) as write:
-                    self._build(part, write)
-        if shard and self.kind == STREAMED:
-            self.cache.evict()
-        return shard
-
-    @staticmethod
-    def _open(path: Path) -> Shard | None:
-        try:
-            return Shard(path)
-        except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
-            return None
-
-    def _build(self, part: Part, write: Callable[[bytes], None]) -> None:
-        counts, length, ends = Counts(), 0, []
-        for batch in in_batches(self.exclusions.training_text(self.collection, part, counts.dropped)):
-            runs, batch_ends = [], []
-            for passage, ids in zip(batch, self.tokenizer.encode_batch([p.text for p in batch]), strict=True):
-                counts.documents += passage.first
-                counts.bytes += len(passage.text.encode())
-                counts.tokens += len(ids)
-                for run in [self.before] * passage.first + [ids] + [self.after] * passage.last:
-                    runs.append(run)
-                    length += len(run)
-                batch_ends += [length] * passage.last
-            write(np.concatenate(runs, dtype=self.dtype, casting="unsafe").tobytes())
-            ends.append(np.array(batch_ends, "<i8"))
-        counts.width = max(counts.documents, sum(span.size for span in part.spans if span.prose) // DOCUMENT_BYTES)
-        write(b"".join(batch.tobytes() for batch in ends))
-        sizes = {"length": length, "ends": sum(map(len, ends))}
-        footer = json.dumps({"version": VERSION, "dtype": self.dtype.str, **sizes, "counts": vars(counts)}).encode()
-        write(footer + len(footer).to_bytes(8, "little"))

@@ -1,0 +1,130 @@
+"""Which files of a Hub dataset belong to a config, and to which split: from its card, or else from their names."""
+
+import glob
+import logging
+import re
+from itertools import takewhile
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+
+from lm_lightning.data import readers
+from lm_lightning.data.background import map_ahead
+from lm_lightning.data.readers.formats import RECORDS, format_of
+from lm_lightning.data.sources.hub_client import HubClient, Refused
+from lm_lightning.errors import UserError, printable, require
+
+log = logging.getLogger(__name__)
+
+METADATA = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|valid(ation)?|val|dev|eval|test)(?![a-z])", re.IGNORECASE)
+
+Sizes = dict[str, int]
+
+
+def list_config(client: HubClient, commit: str, config: str | None, rules: int) -> dict[str, Sizes]:
+    """Return the size of each of the config's files, by split name. Only the config's folders are listed."""
+    from datasets.data_files import sanitize_patterns
+
+    configs, default = _card_configs(client, commit)
+    if not configs:
+        return _list_without_card(client, commit, config, rules)
+    name = config or default
+    problem = f"has no config {name}" if name else "has several configs"
+    require(name in configs, f"{client.repo} {problem}: set config to one of {first_names(list(configs))}")
+    folder = (configs[name].get("data_dir") or "").strip("/")
+    if patterns := configs[name].get("data_files"):
+        return _match_patterns(client, commit, folder, sanitize_patterns(patterns))
+    return _split_by_name(_data_files(client, commit, folder), folder)
+
+
+def first_names(names: list[str]) -> str:
+    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+
+
+def _card_configs(client: HubClient, commit: str) -> tuple[dict[Any, Any], str | None]:
+    """Return the configs that the dataset's card declares, and the name of the default one."""
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCard
+
+    try:
+        card = DatasetCard(client.download(commit, "README.md").decode(), ignore_metadata_errors=True)
+        configs = MetadataConfigs.from_dataset_card_data(card.data)
+        return configs, configs.get_default_config_name()
+    except Refused as error:
+        if error.code != "EntryNotFound":
+            raise
+        return {}, None
+    except (ValueError, yaml.YAMLError) as error:
+        reason = " ".join(str(error).split())[:150]
+        raise UserError(f"The card of {client.repo} is faulty ({reason}): try another revision") from None
+
+
+def _list_without_card(client: HubClient, commit: str, config: str | None, rules: int) -> dict[str, Sizes]:
+    """A config is a folder here, as in the Hub's Parquet conversions: `en/train/0000.parquet`. `default` is all."""
+    # Under rules 1, `default` is the whole repository even if it has a folder of that name.
+    is_folder = config != "default" or rules >= 2
+    if config and is_folder and (sizes := _data_files(client, commit, config)):
+        return _split_by_name(sizes, config)
+    sizes = _data_files(client, commit, "")
+    paths = [file.split("/", 1) for file in sizes if "/" in file]
+    folders = sorted({folder for folder, _ in paths if not _SPLIT_WORD.search(folder)})
+    choices = first_names(folders or ["default"])
+    require(config in (None, "default"), f"{client.repo} has no config {config}: set config to one of {choices}")
+    if config is None and rules >= 2 and len(folders) > 1:
+        with_splits = {folder for folder, rest in paths if _SPLIT_WORD.search(rest)}.intersection(folders)
+        if "default" in with_splits:
+            return _split_by_name(
+                {file: size for file, size in sizes.items() if file.startswith("default/")}, "default"
+            )
+        require(
+            len(with_splits) < 2,
+            f"{client.repo} has one folder per config: set config to one of {choices}, or to default for all of them",
+        )
+        log.warning(printable(f"{client.repo}: reading all of its folders ({choices}). Set config to read only one"))
+    return _split_by_name(sizes, "")
+
+
+def _data_files(client: HubClient, commit: str, folder: str) -> Sizes:
+    """List the tables below a folder, or its text files if it has no tables."""
+    sizes = _sizes_below(client, commit, folder)
+    has_tables = any(format_of(file) in RECORDS for file in sizes if PurePosixPath(file).name not in METADATA)
+    wanted = RECORDS if has_tables else ("text",)
+    return {file: size for file, size in sizes.items() if format_of(file) in wanted}
+
+
+def _split_by_name(sizes: Sizes, folder: str) -> dict[str, Sizes]:
+    splits: dict[str, Sizes] = {}
+    names = [file.removeprefix(folder).lstrip("/") for file in sizes]
+    for file, split in zip(sizes, readers.splits_of(names), strict=True):
+        splits.setdefault(split, {})[file] = sizes[file]
+    return splits
+
+
+def _match_patterns(client: HubClient, commit: str, folder: str, patterns: dict[str, Any]) -> dict[str, Sizes]:
+    """Resolve the card's globs. `datasets` would list the repository again for every glob."""
+    from fsspec.utils import glob_translate
+
+    paths = {split: [PurePosixPath(folder, each) for each in globs] for split, globs in patterns.items()}
+    roots = {_fixed_folder(path) for split in paths for path in paths[split]}
+    outermost = sorted("/".join(root.parts) for root in roots if roots.isdisjoint(root.parents))
+    sizes: Sizes = {}
+    for found in map_ahead(lambda root: _sizes_below(client, commit, root), outermost, 8):
+        sizes |= found
+    regexes = {split: re.compile("|".join(glob_translate(str(path)) for path in paths[split])) for split in paths}
+    return {split: {f: size for f, size in sizes.items() if regex.match(f)} for split, regex in regexes.items()}
+
+
+def _fixed_folder(pattern: PurePosixPath) -> PurePosixPath:
+    """The folders of a glob that come before its first wildcard."""
+    return PurePosixPath(*takewhile(lambda name: not glob.has_magic(name), pattern.parts[:-1]))
+
+
+def _sizes_below(client: HubClient, commit: str, folder: str) -> Sizes:
+    try:
+        return client.sizes(commit, folder)
+    except Refused as error:
+        if error.code != "EntryNotFound":
+            raise
+        return {}
