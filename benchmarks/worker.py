@@ -41,11 +41,11 @@ def peak_bytes(device: torch.device) -> int:
 
 def product_peak(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """The rate of a large matrix product: the best of five in each turn, and the median of the turns."""
-    from lm_lightning.ops.products import wide_products
+    from lm_lightning.ops.onednn import onednn_matmuls
 
     size = 128 if job["quick"] else 2048 if device.type == "cpu" else 8192
     a, b, out = torch.randn(3, size, size, device=device, dtype=getattr(torch, job["precision"]))
-    with wide_products():
+    with onednn_matmuls():
         seconds = median(min(timed(lambda: torch.mm(a, b, out=out), device) for _ in range(5)) for _ in turns(job))
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
     return {"flops": 2 * size**3 / seconds, "machine": f"{name}, torch {torch.__version__}, {job['precision']}"}

@@ -1,55 +1,42 @@
 """GCLM: a language model of local and global convolutions, with no attention."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from lm_lightning.errors import require, require_fraction, require_positive
 from lm_lightning.models.base import LanguageModel
-from lm_lightning.models.cache import Cache
+from lm_lightning.models.cache import Cache, token_positions
 from lm_lightning.ops.conv import causal_conv, causal_fft_conv
-from lm_lightning.ops.feed_forward import gelu_linear
-from lm_lightning.ops.modes import is_eager_training
-
-
-def lean(function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
-    """Keep only the inputs for the backward pass, of cheap steps that end in a matrix product.
-
-    Recomputation stops once the product has its arguments, so the product itself runs once. Only on a CPU:
-    a GPU would wait for the Python that this takes.
-    """
-    if x.is_cpu and is_eager_training():
-        return checkpoint(function, x, *rest, use_reentrant=False, preserve_rng_state=False)
-    return function(x, *rest)
+from lm_lightning.ops.recompute import recompute
 
 
 class LocalConv(nn.Module):
-    """A short depthwise convolution, whose last tap is the present, then ReLU and a pointwise map."""
+    """pointwise(relu(c + bias)), where c_t = Σ_j kernel_j ⊙ norm(x)_(t - taps + 1 + j) for each channel."""
 
     def __init__(self, width: int, taps: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        bound = taps**-0.5  # as a depthwise Conv1d starts
+        bound = taps**-0.5  # the default initialisation of a depthwise Conv1d
         self.kernel = nn.Parameter(torch.empty(width, taps).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(width).uniform_(-bound, bound))
         self.pointwise = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        time, x = x.shape[1], self.norm(x)
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        time = x.shape[1]
+        x = self.norm(x)
         if cache:
             x = cache.with_past(self, x, self.kernel.shape[1] - 1)
-        if cache and time == 1:
+        if cache and time == 1:  # for one token, a dot product is faster
             return self.pointwise(F.relu((x * self.kernel.T).sum(1, keepdim=True) + self.bias))
         return self.pointwise(F.relu(causal_conv(x, self.kernel, self.bias)[:, -time:]))
 
 
 class GlobalConv(nn.Module):
-    """A long depthwise convolution, whose first tap is the present."""
+    """y_t = Σ_j kernel_j ⊙ norm(x)_(t - j) for each channel, computed by FFT."""
 
     def __init__(self, width: int, taps: int, fft_size: int) -> None:
         super().__init__()
@@ -57,29 +44,32 @@ class GlobalConv(nn.Module):
         self.kernel = nn.Parameter(torch.randn(width, taps) * 0.01)
         self.fft_size = fft_size
 
-    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        time, x = x.shape[1], self.norm(x)
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        time = x.shape[1]
+        x = self.norm(x)
         if cache:
             x = cache.with_past(self, x, self.kernel.shape[1] - 1)
-        if cache and time == 1:
+        if cache and time == 1:  # for one token, a dot product is faster
             return (x.flip(1) * self.kernel.T).sum(1, keepdim=True)
         return causal_fft_conv(x, self.kernel, self.fft_size)[:, -time:]
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, ffn_width: int, local: LocalConv, wide: GlobalConv | None, dropout: float) -> None:
+    def __init__(self, width: int, ffn_width: int, local: LocalConv, long: GlobalConv | None, dropout: float) -> None:
         super().__init__()
-        self.local_conv, self.global_conv = local, wide
+        self.local_conv = local
+        self.global_conv = long
         self.norm = nn.LayerNorm(width)
-        self.up, self.down = nn.Linear(width, ffn_width), nn.Linear(ffn_width, width)
+        self.up = nn.Linear(width, ffn_width)
+        self.down = nn.Linear(ffn_width, width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        x = x + self.dropout(self.local_conv(x, cache) if cache else lean(self.local_conv, x, None))
+        x = x + self.dropout(self.local_conv(x, cache) if cache else recompute(self.local_conv, x))
         if self.global_conv is not None:
             x = x + self.dropout(self.global_conv(x, cache))
-        inner = lean(lambda h: self.up(self.norm(h)), x)
-        return x + self.dropout(gelu_linear(inner, self.down.weight, self.down.bias))
+        inner = recompute(lambda h: self.up(self.norm(h)), x)
+        return x + self.dropout(recompute(lambda h: self.down(F.gelu(h)), inner))
 
 
 class GCLM(LanguageModel):
@@ -99,7 +89,7 @@ class GCLM(LanguageModel):
     """
 
     uses_cache = True
-    unlimited_context = True  # but for the position table, which sets max_len
+    unlimited_context = True  # unless there is a position table, which sets max_len
 
     def __init__(
         self,
@@ -116,7 +106,7 @@ class GCLM(LanguageModel):
         dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        positions = seq_len if positions is None else positions  # before the base class records it
+        positions = seq_len if positions is None else positions  # first, so that the hyperparameters record it
         super().__init__(vocab_size, seq_len, **kwargs)
         require_positive(width=width, layers=layers, ffn_width=ffn_width, global_every=global_every)
         require_positive(local_kernel=local_kernel, global_kernel=global_kernel)
@@ -146,8 +136,7 @@ class GCLM(LanguageModel):
     def hidden(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         x = self.embedding(ids)
         if self.position is not None:
-            start = cache.position if cache else 0
-            x = x + self.position.weight[start : start + ids.shape[1]]
+            x = x + self.position(token_positions(ids, cache))
         for block in self.blocks:
             x = block(x, cache)
         return self.norm(x)
@@ -156,6 +145,6 @@ class GCLM(LanguageModel):
         return "kernel" if name.endswith(".kernel") else super().parameter_group(name, parameter)
 
     def mixing_flops(self, seq_len: int) -> float:
-        """The FFTs, less the direct product with the global kernels that the count of weights assumes."""
+        """The FFTs, minus the direct convolution that the base class counts for the global kernels' weights."""
         kernels = [block.global_conv.kernel for block in self.blocks if isinstance(block.global_conv, GlobalConv)]
         return sum(5 * math.log2(self.fft_size) * len(kernel) - 2 * kernel.numel() for kernel in kernels)

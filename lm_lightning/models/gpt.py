@@ -1,7 +1,7 @@
-"""GPT: the modern transformer that the other architectures are measured against.
+"""GPT: the transformer baseline that the other architectures are compared with.
 
-It is Llama with QK-norm, a squared ReLU by default, output projections that start at zero, and rotary pairs that are
-adjacent entries. Queries, keys and values come from one matrix, and so do SwiGLU's two inputs.
+It differs from Llama in four ways: QK-norm, a squared ReLU by default, output projections that start at zero, and
+rotary pairs of adjacent entries. One linear layer computes queries, keys and values, and one both inputs of SwiGLU.
 """
 
 from typing import Any, Literal
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from lm_lightning.errors import require, require_fraction, require_positive
 from lm_lightning.models.base import LanguageModel
-from lm_lightning.models.cache import Cache
-from lm_lightning.models.layers import RMSNorm, causal_attention, rotary_table, rotate, with_past_keys
-from lm_lightning.models.layers.feed_forward import FeedForward
+from lm_lightning.models.cache import Cache, token_positions
+from lm_lightning.models.layers import FeedForward, RMSNorm, rotary_at, rotate
+from lm_lightning.models.layers.attention import attention_mask, causal_attention, with_past_keys
 
 
 class Attention(nn.Module):
@@ -24,29 +24,32 @@ class Attention(nn.Module):
         self.qk_norm = RMSNorm(head_dim) if qk_norm else nn.Identity()  # one gain for queries and keys
         self.out = nn.Linear(heads * head_dim, width, bias=False)
 
-    def forward(self, x: Tensor, angles: Tensor, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (self.heads + 2 * self.kv_heads, -1))  # (batch, time, heads, head_dim)
         qk, v = heads.split([self.heads + self.kv_heads, self.kv_heads], 2)
-        q, k = rotate(self.qk_norm(qk), angles).split([self.heads, self.kv_heads], 2)
-        return self.out(causal_attention(q, *with_past_keys(cache, self, k, v)).flatten(2))
+        q, k = rotate(self.qk_norm(qk), rotary).split([self.heads, self.kv_heads], 2)
+        k, v = with_past_keys(cache, self, k, v)
+        return self.out(causal_attention(q, k, v, mask=mask).flatten(2))
 
 
 class Block(nn.Module):
     def __init__(self, width: int, attention: Attention, feed_forward: FeedForward, dropout: float) -> None:
         super().__init__()
-        self.attention_norm, self.attention = RMSNorm(width), attention
-        self.feed_forward_norm, self.feed_forward = RMSNorm(width), feed_forward
+        self.attention_norm = RMSNorm(width)
+        self.attention = attention
+        self.feed_forward_norm = RMSNorm(width)
+        self.feed_forward = feed_forward
         self.dropout = nn.Dropout(dropout)
         nn.init.zeros_(attention.out.weight)
         nn.init.zeros_(feed_forward.down.weight)
 
-    def forward(self, x: Tensor, angles: Tensor, cache: Cache | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), angles, cache))
+    def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), rotary, mask, cache))
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
 
 class BigramEmbedding(nn.Module):
-    """A row for each token and the one before it, found by a hash. Stored weights depend on the hash."""
+    """Embeds the hash of each token and the one before it. Saved weights depend on this exact hash."""
 
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
@@ -54,7 +57,7 @@ class BigramEmbedding(nn.Module):
         nn.init.zeros_(self.table.weight)
 
     def forward(self, ids: Tensor, cache: Cache | None) -> Tensor:
-        tokens = cache.with_past(self, ids + 1, 1) if cache else F.pad(ids + 1, (1, 0))  # 0 is the start
+        tokens = cache.with_past(self, ids + 1, 1) if cache else F.pad(ids + 1, (1, 0))  # 0 marks the start
         mixed = (tokens[:, :-1] * 1_000_003 + tokens[:, 1:]) * 1_103_515 % (2**31 - 1)
         return self.table((mixed ^ (mixed >> 13)) % self.table.num_embeddings)
 
@@ -69,12 +72,12 @@ class GPT(LanguageModel):
         kv_heads: Key and value heads, a divisor of heads; as many as heads if not given.
         head_dim: Size of a head, even; width / heads if not given.
         ffn_width: Inner width of the feed-forward; if not given, 4 x width for relu2 and 3 x width for swiglu.
-        activation: Of the feed-forward.
+        activation: Activation of the feed-forward.
         qk_norm: Normalise queries and keys.
         rope_theta: Base of the rotary wavelengths.
         tie_head: Use the embedding as the head.
-        bigram_rows: Rows of a hashed table of token pairs that adds to the embedding; 0 for no table.
-        logit_softcap: Squash the logits to c tanh(logits / c).
+        bigram_rows: Rows of a hashed embedding of token pairs, added to the token embedding; 0 turns it off.
+        logit_softcap: If given as c, the logits become c tanh(logits / c).
         dropout: Dropout on the embedding and on each residual branch.
     """
 
@@ -105,13 +108,16 @@ class GPT(LanguageModel):
         require(
             head_dim or width % heads == 0, f"heads ({heads}) must divide width ({width}), unless head_dim is given"
         )
-        kv_heads, head_dim, gated = kv_heads or heads, head_dim or width // heads, activation == "swiglu"
+        kv_heads = kv_heads or heads
+        head_dim = head_dim or width // heads
+        gated = activation == "swiglu"
         require(heads % kv_heads == 0, f"kv_heads ({kv_heads}) must divide heads ({heads})")
         require(head_dim % 2 == 0, f"head_dim (width / heads, if not given) must be even, not {head_dim}")
-        require(activation in ("relu2", "swiglu"), f"activation is relu2 or swiglu, not {activation}")
+        require(activation in ("relu2", "swiglu"), f"activation must be relu2 or swiglu, not {activation}")
         require(bigram_rows >= 0, f"bigram_rows must be 0 or more, not {bigram_rows}")
         require_fraction(dropout=dropout)
-        self.heads, self.head_dim, self.rope_theta, self.logit_softcap = heads, head_dim, rope_theta, logit_softcap
+        self.heads, self.head_dim, self.rope_theta = heads, head_dim, rope_theta
+        self.logit_softcap = logit_softcap
 
         self.embedding = nn.Embedding(vocab_size, width)
         self.bigram = BigramEmbedding(bigram_rows, width) if bigram_rows else None
@@ -127,18 +133,19 @@ class GPT(LanguageModel):
         )
         self.norm = RMSNorm(width)
         self.head = nn.Linear(width, vocab_size, bias=False)
-        if tie_head:  # at first each token predicts itself, with a logit of width x this deviation
+        if tie_head:  # keep it small: at first each token predicts itself, with a logit of width x std
             self.head.weight = self.embedding.weight
             nn.init.normal_(self.embedding.weight, std=min(0.02, 4 / width))
 
     def hidden(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         x = self.embedding(ids)
         x = self.dropout(x if self.bigram is None else x + self.bigram(ids, cache))
-        angles = rotary_table(cache.position if cache else 0, ids.shape[1], self.head_dim, self.rope_theta, ids.device)
+        rotary = rotary_at(token_positions(ids, cache), self.head_dim, self.rope_theta)
+        mask = attention_mask(ids, cache)
         for block in self.blocks:
-            x = block(x, angles, cache)
+            x = block(x, rotary, mask, cache)
         return self.norm(x)
 
     def mixing_flops(self, seq_len: int) -> float:
-        """Scores and weighted sums, over the half of the window that a token sees on average."""
+        """Attention's two matmuls. On average a token attends to half of the window."""
         return 2 * seq_len * self.heads * self.head_dim * self.hparams["layers"]

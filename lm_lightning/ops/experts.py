@@ -1,4 +1,8 @@
-"""A linear map with one weight matrix for each expert, applied to rows that are sorted by expert."""
+"""A linear layer with one weight matrix for each expert, applied to rows that are sorted by expert.
+
+The number of rows for each expert depends on the data. A custom operator hides that from `torch.compile`, which would
+otherwise break the graph or have to run every expert on every token.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -8,36 +12,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm_lightning.ops.modes import product_dtype
+from lm_lightning.ops.modes import matmul_dtype
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """Rows ends[e - 1] to ends[e] of x, which is (rows, inputs), times weight[e].T, for each expert e.
+    """Multiply x[ends[e - 1] : ends[e]] by weight[e].T, for each expert e. Follows autocast.
 
-    weight is (experts, outputs, inputs) and ends is int32. Follows autocast. An expert with no rows gets a zero
-    gradient.
+    x is (rows, inputs), weight is (experts, outputs, inputs) and ends is int32. An idle expert gets a zero gradient.
     """
-    x = x.to(product_dtype(x)).contiguous()
-    product = _capturable if _stays_on_gpu(x, weight.shape[1:]) else _waiting
-    return product(x, weight.to(x.dtype).mT, ends)
+    x = x.to(matmul_dtype(x)).contiguous()
+    matmul = _kernel_matmul if _has_kernel(x, weight.shape[1:]) else _loop_matmul
+    return matmul(x, weight.to(x.dtype).mT, ends)
 
 
-def _aligned(x: Tensor, sizes: Sequence[int]) -> bool:
-    return all(size * x.element_size() % 16 == 0 for size in sizes)
+def _has_kernel(x: Tensor, sizes: Sequence[int]) -> bool:
+    """True if torch has a grouped CUDA kernel for x and matrices of these sizes. torch 2.9 has no `F.grouped_mm`."""
+    return (
+        x.is_cuda
+        and hasattr(F, "grouped_mm")
+        and x.dtype == torch.bfloat16
+        and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+        and all(size % 8 == 0 for size in sizes)
+    )
 
 
-def _stays_on_gpu(x: Tensor, sizes: Sequence[int]) -> bool:
-    """Whether torch has a grouped CUDA kernel for this. Any other way reads `ends` on the host."""
-    on_gpu = x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
-    return on_gpu and _aligned(x, sizes)
-
-
-def _product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """`F.grouped_mm` for any dtype and size. `ends` cuts a's rows if b is a stack, and else the summed axis."""
-    sizes = b.shape[1:] if b.ndim == 3 else (len(a), b.shape[1])
-    if _stays_on_gpu(a, sizes) or (a.is_cpu and a.dtype != torch.float64 and _aligned(a, sizes)):
+def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """`F.grouped_mm` for any dtype and size. `ends` splits a's rows if b is 3-D, and otherwise the summed axis."""
+    if _has_kernel(a, b.shape[1:] if b.ndim == 3 else (len(a), b.shape[1])):
         return F.grouped_mm(a, b, offs=ends)
-    out = _empty_product(a, b, ends)
+    out = _empty_output(a, b, ends)
     for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
         if b.ndim == 3:
             torch.mm(a[start:end], b[expert], out=out[start:end])
@@ -46,23 +49,22 @@ def _product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-def _empty_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+def _empty_output(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return a.new_empty((len(a), b.shape[2]) if b.ndim == 3 else (len(ends), len(a), b.shape[1]))
 
 
-def _operator(name: str, *tags: torch.Tag) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """`_product` as a custom operator: `torch.compile` takes `F.grouped_mm` only in bfloat16, and not the loop."""
-    operator = torch.library.custom_op(f"lm_lightning::{name}", _product, mutates_args=(), tags=tags)
+def _register(name: str, *tags: torch.Tag) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    operator = torch.library.custom_op(f"lm_lightning::{name}", _grouped_mm, mutates_args=(), tags=tags)
 
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         x, matrices, ends = ctx.saved_tensors
         upstream = upstream.contiguous()
         return operator(upstream, matrices.mT, ends), operator(upstream.T, x, ends).mT, None
 
-    operator.register_fake(_empty_product)
+    operator.register_fake(_empty_output)
     operator.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
     return operator
 
 
-_capturable = _operator("grouped_product")
-_waiting = _operator("waiting_grouped_product", torch.Tag.cudagraph_unsafe)  # CUDA graphs are cut around it
+_kernel_matmul = _register("grouped_mm")
+_loop_matmul = _register("grouped_mm_loop", torch.Tag.cudagraph_unsafe)  # the loop reads `ends` on the host

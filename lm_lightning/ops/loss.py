@@ -1,6 +1,7 @@
-"""The output head and the cross-entropy in one pass, a few rows at a time."""
+"""The fused loss: the output head and the cross-entropy in one pass, a chunk of rows at a time."""
 
 import math
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from lm_lightning.batch import IGNORE
 from lm_lightning.ops import kernels
-from lm_lightning.ops.modes import product_dtype
-from lm_lightning.ops.products import wide_products
+from lm_lightning.ops.modes import matmul_dtype
+from lm_lightning.ops.onednn import onednn_matmuls
 
 CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}  # logits held at once, whatever the batch and window
-MIN_ROWS = 320  # with fewer, the products wait for the weights to be read
+MIN_ROWS = 320  # with fewer rows, reading the head's weights takes longer than the matmul
 LN2 = math.log(2)
 
 
@@ -24,7 +25,7 @@ class Score(NamedTuple):
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
-    """An odd multiple of 64: aligned, and free of the cache conflicts of a power of two."""
+    """Rows in a chunk of logits. An odd multiple of 64 is aligned, and avoids a power of two's cache conflicts."""
     return max(MIN_ROWS, (CHUNK_ELEMENTS.get(device.type, 2**25) // vocab_size // 64 | 1) * 64)
 
 
@@ -41,15 +42,13 @@ def chunked_cross_entropy(
 ) -> Score:
     """Score targets under logits = cap(scale * (hidden @ weight.T + bias)), where cap(x) = c tanh(x / c).
 
-    hidden is (..., width) and targets is (...). Each chunk's gradients are taken while its logits are at hand, so
-    nothing is recomputed and nothing of size rows x vocabulary is kept. Matrix products follow autocast; the softmax
-    and all sums are float32.
+    hidden is (..., width) and targets is (...). The forward pass computes each chunk's gradients while it has the
+    logits, so they are neither kept nor recomputed. Matmuls follow autocast. The softmax and all sums are float32.
     """
-    device = hidden.device
-    rows = rows or chunk_rows(len(weight), device)
-    options = (z_weight, scale, softcap, rows, product_dtype(weight), torch.is_grad_enabled())
-    with torch.autocast(device.type, enabled=False), wide_products(torch.is_grad_enabled()):
-        objective, nats, z = _ChunkedLoss.apply(hidden.flatten(0, -2), weight, bias, targets.flatten(), options)
+    rows = rows or chunk_rows(len(weight), hidden.device)
+    wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)]
+    options = (z_weight, scale, softcap, rows, matmul_dtype(weight), wanted)
+    objective, nats, z = _ChunkedLoss.apply(hidden.flatten(0, -2), weight, bias, targets.flatten(), options)
     return Score(objective, nats.view(targets.shape), z)
 
 
@@ -58,48 +57,81 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: tuple
     ) -> tuple[Tensor, Tensor, Tensor]:
-        z_weight, scale, softcap, rows, dtype, grad_enabled = options
-        wants_hidden, wants_weight, wants_bias = (grad_enabled and wanted for wanted in ctx.needs_input_grad[:3])
-        x, w, vocab = hidden.to(dtype), weight.to(dtype), len(weight)
-        if fused := kernels.serve(x):
-            from lm_lightning.ops.kernels.loss import softmax
-
-            if padding := -vocab % 64:  # tensor cores are several times slower on rows that are not aligned
-                w, bias = F.pad(w, (0, 0, 0, padding)), bias if bias is None else F.pad(bias, (0, padding))
-        wants_any = wants_hidden or wants_weight or wants_bias
-        nats, lse = torch.empty((2, len(x)), dtype=torch.float32, device=x.device)
-        d_hidden = torch.empty_like(x) if wants_hidden else None
-        d_weight = torch.empty_like(w, dtype=torch.float32) if wants_weight else None
-        d_bias = w.new_zeros(len(w), dtype=torch.float32) if wants_bias else None
-        buffer = x.new_empty(len(w) * min(rows, len(x)))  # reused, since fresh pages cost more than the softmax
-
-        for start in range(0, len(x), rows):
-            part = slice(start, start + rows)
-            # (vocabulary, rows). Without padding, it also lies so in memory, where an odd vocabulary misaligns nothing.
-            space = buffer[: len(w) * len(x[part])]
-            logits = torch.mm(w, x[part].T, out=space.view(-1, len(w)).T if fused else space.view(len(w), -1))
-            nats[part], lse[part], grad = (softmax if fused else _softmax)(
-                logits, bias, targets[part], vocab, z_weight, scale, softcap, wants_any
-            )
-            if d_bias is not None:
-                d_bias += grad.sum(1, dtype=torch.float32)
-            if d_hidden is not None:
-                torch.mm((grad := grad.to(dtype)).T, w, out=d_hidden[part])
-            if d_weight is not None:
-                _add_product(d_weight, grad.to(dtype), x[part], first=not start)
-
+        z_weight, *_, ctx.wanted = options
+        score_chunks = _score_chunks_op if torch.compiler.is_compiling() else _score_chunks
+        nats, lse, *grads = score_chunks(hidden, weight, bias, targets, *options)
         scored = targets != IGNORE
         nats, z = torch.where(scored, nats, 0), torch.where(scored, lse, 0).square().sum()
-        ctx.grads = (d_hidden, *(grad if grad is None else grad[:vocab] for grad in (d_weight, d_bias)))
+        ctx.save_for_backward(*grads)
         ctx.mark_non_differentiable(nats, z)
         return nats.sum() + z_weight * z, nats, z
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.grads is None:
-            raise RuntimeError("the chunked loss gives up its gradients in the first backward pass")
-        grads, ctx.grads = ctx.grads, None  # scaled in place and let go, so that the head's is never copied
-        return *(None if grad is None else grad.float().mul_(upstream) for grad in grads), None, None
+        # In eager mode, scale in place: a copy of the head's gradient would raise the peak memory.
+        multiply = torch.mul if torch.compiler.is_compiling() else Tensor.mul_
+        grads = [multiply(grad.float(), upstream) for grad in ctx.saved_tensors]
+        return *(grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)), None, None
+
+
+def _score_chunks(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    z_weight: float,
+    scale: float,
+    softcap: float | None,
+    rows: int,
+    dtype: torch.dtype,
+    wanted: list[bool],
+) -> list[Tensor]:
+    """Each row's nats and logsumexp, then the gradients of hidden, weight and bias: empty where not wanted."""
+    x, w, vocab = hidden.to(dtype), weight.to(dtype), len(weight)
+    if use_kernel := kernels.supports(x):
+        from lm_lightning.ops.kernels.loss import softmax
+
+        if padding := -vocab % 64:  # tensor cores are several times slower on unaligned rows
+            w = F.pad(w, (0, 0, 0, padding))
+            bias = None if bias is None else F.pad(bias, (0, padding))
+    nats, lse, d_hidden, d_weight, d_bias = _empty_outputs(x, w, dtype, wanted)
+    wants_hidden, wants_weight, wants_bias = wanted
+    buffer = x.new_empty(len(w) * min(rows, len(x)))  # reused, because fresh pages cost more than the softmax
+
+    with torch.autocast(x.device.type, enabled=False), onednn_matmuls() if any(wanted) else nullcontext():
+        for start in range(0, len(x), rows):
+            chunk = slice(start, start + rows)
+            # The logits are (vocab, rows). The kernel needs each row contiguous. Otherwise the vocabulary is the outer
+            # axis in memory too, where an odd size misaligns nothing.
+            space = buffer[: len(w) * len(x[chunk])]
+            logits = torch.mm(w, x[chunk].T, out=space.view(-1, len(w)).T if use_kernel else space.view(len(w), -1))
+            nats[chunk], lse[chunk], grad = (softmax if use_kernel else _softmax)(
+                logits, bias, targets[chunk], vocab, z_weight, scale, softcap, any(wanted)
+            )
+            if wants_bias:
+                d_bias += grad.sum(1, dtype=torch.float32)
+            if wants_hidden:
+                grad = grad.to(dtype)
+                torch.mm(grad.T, w, out=d_hidden[chunk])
+            if wants_weight:
+                _accumulate_matmul(d_weight, grad.to(dtype), x[chunk], first=start == 0)
+    return [nats, lse, d_hidden, d_weight[:vocab], d_bias[:vocab]]
+
+
+def _empty_outputs(hidden: Tensor, weight: Tensor, dtype: torch.dtype, wanted: list[bool]) -> list[Tensor]:
+    wants_hidden, wants_weight, wants_bias = wanted
+    return [
+        hidden.new_empty(len(hidden), dtype=torch.float32),
+        hidden.new_empty(len(hidden), dtype=torch.float32),
+        hidden.new_empty(hidden.shape if wants_hidden else 0, dtype=dtype),
+        weight.new_empty(weight.shape if wants_weight else 0, dtype=torch.float32),
+        weight.new_zeros(len(weight) if wants_bias else 0, dtype=torch.float32),
+    ]
+
+
+# As a custom operator, the loop over chunks is a single node in a compiled graph.
+_score_chunks_op = torch.library.custom_op("lm_lightning::score_chunks", _score_chunks, mutates_args=())
+_score_chunks_op.register_fake(lambda hidden, weight, *rest: _empty_outputs(hidden, weight, *rest[-2:]))
 
 
 def _softmax(
@@ -112,7 +144,7 @@ def _softmax(
     softcap: float | None,
     gradient: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's nats and logsumexp, and if asked for the gradient of the (vocab, rows) logits, which are used up."""
+    """Each row's nats and logsumexp and, if asked for, the gradient of the (vocab, rows) logits. Overwrites logits."""
     logits, scored = logits.float(), targets != IGNORE
     index = (targets * scored)[None]
     if bias is not None:
@@ -120,8 +152,8 @@ def _softmax(
     if scale != 1:
         logits *= scale
     if softcap:
-        squashed = logits.div_(softcap).tanh_()
-        logits = squashed * softcap
+        tanh = logits.div_(softcap).tanh_()
+        logits = tanh * softcap
     top = logits.amax(0) / LN2
     bits = torch.add(-top, logits, alpha=1 / LN2, out=logits)  # exp2 is up to twice as fast as exp on a CPU
     chosen = bits.gather(0, index)[0]
@@ -131,15 +163,17 @@ def _softmax(
         row_weight = scored.float() * scale
         bits.mul_((1 + 2 * z_weight * lse) * row_weight / total).scatter_add_(0, index, -row_weight[None])
         if softcap:
-            bits *= squashed.square_().neg_().add_(1)
+            bits *= tanh.square_().neg_().add_(1)
     return nats, lse, bits
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """total += a @ b, or total = a @ b at first. total is float32."""
+def _accumulate_matmul(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """Add a @ b to the float32 total. The first call overwrites it."""
     if a.dtype == torch.float32:
         total.addmm_(a, b, beta=0 if first else 1)
-    elif a.is_cuda and a.element_size() == 2 and kernels.serve(a):  # cuBLAS can write 16-bit products as float32
+    elif a.is_cuda and a.element_size() == 2 and kernels.supports(a):  # cuBLAS can write a 16-bit matmul as float32
         torch.addmm(total, a, b, torch.float32, beta=0 if first else 1, out=total)
+    elif first:
+        total.copy_(a @ b)
     else:
-        (total.copy_ if first else total.add_)(a @ b)
+        total.add_(a @ b)

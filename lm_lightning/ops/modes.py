@@ -1,15 +1,15 @@
-"""The mode that an operation is called in, for those with a backward pass of their own."""
+"""Queries about autocast, autograd and compilation, for operations that choose a path by them."""
 
 import torch
 from torch import Tensor
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
-    """Autocast's dtype where it is on, and otherwise x's. Autocast does not reach a hand-written backward pass."""
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of a matmul with x: autocast's if it is on, else x's. Autocast skips hand-written backward passes."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
-def is_eager_training() -> bool:
-    """Whether it is for us to choose what the backward pass keeps. A compiler makes its own choice."""
-    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+def is_eager_cpu_training(x: Tensor) -> bool:
+    """True when x is on a CPU and gradients are on outside `torch.compile`, which optimises both passes itself."""
+    return x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling()

@@ -1,4 +1,7 @@
-"""Sinkhorn's iteration on many tiny matrices, laid out as (rows, columns, ...) so that each step is vectorised."""
+"""Sinkhorn's iteration on many tiny matrices, laid out as (rows, columns, ...) so that each step is vectorised.
+
+The backward pass is hand-written so that a GPU can run each pass as one kernel, instead of launching hundreds.
+"""
 
 from typing import Any
 
@@ -23,15 +26,15 @@ class _Sinkhorn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         matrices, iterates = ctx.saved_tensors
-        return _undo(upstream, iterates) / matrices, None, None
+        return _log_gradient(upstream, iterates) / matrices, None, None
 
 
-# The loops are custom operators so that `torch.compile` calls them, and does not unroll them.
+# The loops are custom operators so that `torch.compile` does not unroll them.
 
 
 @torch.library.custom_op("lm_lightning::sinkhorn_iterates", mutates_args=())
 def _iterates(x: Tensor, steps: int, eps: float) -> Tensor:
-    if kernels.serve(x):
+    if kernels.supports(x):
         from lm_lightning.ops.kernels.sinkhorn import iterate
 
         return iterate(x, steps, eps)
@@ -46,19 +49,19 @@ def _(x: Tensor, steps: int, eps: float) -> Tensor:
     return x.new_empty(steps, *x.shape)
 
 
-@torch.library.custom_op("lm_lightning::sinkhorn_undo", mutates_args=())
-def _undo(upstream: Tensor, iterates: Tensor) -> Tensor:
+@torch.library.custom_op("lm_lightning::sinkhorn_log_gradient", mutates_args=())
+def _log_gradient(upstream: Tensor, iterates: Tensor) -> Tensor:
     """The gradient with respect to the logarithm of the input. In logarithms, each step is a log-softmax."""
-    if kernels.serve(iterates):
-        from lm_lightning.ops.kernels.sinkhorn import undo
+    if kernels.supports(iterates):
+        from lm_lightning.ops.kernels.sinkhorn import log_gradient
 
-        return undo(upstream, iterates)
+        return log_gradient(upstream, iterates)
     d_log = iterates[-1] * upstream
     for step, iterate in reversed(list(enumerate(iterates))):
         d_log.addcmul_(iterate, d_log.sum(step % 2, keepdim=True), value=-1)
     return d_log
 
 
-@_undo.register_fake
+@_log_gradient.register_fake
 def _(upstream: Tensor, iterates: Tensor) -> Tensor:
     return iterates[-1] * upstream

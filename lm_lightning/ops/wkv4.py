@@ -1,13 +1,14 @@
 """RWKV-4's WKV: a decaying average of the values, weighted by e^key, for each channel.
 
-The past is held as its weighted `mean` and the logarithm of its total weight, `mass`. With λ the decay and u the bonus:
+The state is the weighted `mean` of the past values and the logarithm of their total weight, `mass`. With λ the decay
+and u the bonus:
 
     wkv_t = lerp(mean, v_t, σ(u + k_t - mass))
     mean' = lerp(mean, v_t, σ(k_t - (mass - λ)))
     mass' = logaddexp(mass - λ, k_t)
 
-Every factor lies in [0, 1], so nothing overflows whatever the keys and decays. Both recurrences are associative, and
-are solved by halving: linear work in about 2 log2(time) vectorised steps. Their gradients are the same scan, reversed.
+Every factor lies in [0, 1], so no key or decay can overflow. Both recurrences are associative, so a parallel scan
+solves them with linear work in about 2 log2(time) vectorised steps. The backward pass is the same scan, reversed.
 """
 
 from typing import Any
@@ -21,7 +22,7 @@ State = tuple[Tensor, Tensor]  # mean and mass, each (batch, 1, channels)
 
 
 def wkv4(decay: Tensor, bonus: Tensor, k: Tensor, v: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-    """The averages for k and v, which are (batch, time, channels), and the state after them. Runs in float32."""
+    """Return wkv and the final state. k and v are (batch, time, channels). Runs in float32."""
     dtype = torch.promote_types(v.dtype, torch.float32)
     decay, bonus, k, v = (x.to(dtype) for x in (decay, bonus, k, v))
     mean, mass = state or (torch.zeros_like(v[:, :1]), torch.full_like(k[:, :1], -1e30))
@@ -34,7 +35,7 @@ def wkv4(decay: Tensor, bonus: Tensor, k: Tensor, v: Tensor, state: State | None
 
 
 class _WKV(torch.autograd.Function):
-    """Means and masses have time + 1 steps: step t is the state that token t meets."""
+    """`means` and `masses` have time + 1 steps. Step t is the state before token t."""
 
     @staticmethod
     def forward(ctx: Any, decay: Tensor, bonus: Tensor, k: Tensor, v: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
@@ -59,18 +60,18 @@ class _WKV(torch.autograd.Function):
         d_lead = torch.addcmul(d_read, d_written_v.mul_(kept), news)
         d_drops = _linear_scan(-d_mass, d_lead, kept, True)  # minus the gradient of the masses
         d_decay = (d_drops[:, :-1] - d_read).sum((0, 1))
-        d_k = d_drops[:, :-1] - d_drops[:, 1:]  # raising a mass and its key together raises only the next mass
+        d_k = d_drops[:, :-1] - d_drops[:, 1:]  # adding c to a mass and its key only adds c to the next mass
         return d_decay, d_read.sum((0, 1)), d_k, d_v, d_means[:, :1], -d_drops[:, :1]
 
 
-# The scans are custom operators so that `torch.compile` calls them, and does not unroll them. They leave their
-# arguments alone: compiled gradients were wrong when they worked in place on the result of a `cat`.
+# The scans are custom operators so that `torch.compile` does not unroll them. They must not mutate their arguments:
+# Inductor gives wrong gradients for an operator that works in place on the result of a `cat`.
 
 
 @torch.library.custom_op("lm_lightning::wkv4_log_scan", mutates_args=())
 def _log_scan(start: Tensor, terms: Tensor, decay: Tensor) -> Tensor:
     """x[0] = start and x[t + 1] = logaddexp(x[t] - decay, terms[t]), along axis 1."""
-    if kernels.serve(terms):
+    if kernels.supports(terms):
         from lm_lightning.ops.kernels.wkv4 import log_scan
 
         return log_scan(start, terms, decay)
@@ -89,8 +90,8 @@ def _log_scan(start: Tensor, terms: Tensor, decay: Tensor) -> Tensor:
 
 @torch.library.custom_op("lm_lightning::wkv4_linear_scan", mutates_args=())
 def _linear_scan(start: Tensor, terms: Tensor, links: Tensor, reverse: bool) -> Tensor:
-    """x[0] = start and x[t + 1] = links[t] x[t] + terms[t], along axis 1; or the same from the other end."""
-    if kernels.serve(terms):
+    """x[0] = start and x[t + 1] = links[t] x[t] + terms[t], along axis 1. `reverse` starts from the end."""
+    if kernels.supports(terms):
         from lm_lightning.ops.kernels.wkv4 import linear_scan
 
         return linear_scan(start, terms, links, reverse)

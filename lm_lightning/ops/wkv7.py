@@ -2,8 +2,8 @@
 
     S_t = S_(t-1) diag(e^ℓ_t) + (S_(t-1) α_t) β_tᵀ + v_t k_tᵀ        y_t = S_t r_t
 
-Within a chunk of steps this is a triangular system that does not involve the incoming state, so all chunks are solved
-at once, and each becomes one affine map of the state. Only those maps are applied in turn.
+Within a chunk of steps, this is a triangular system that does not depend on the incoming state. So we solve all chunks
+at once, which turns each into an affine map of the state, and then apply the maps one after another.
 """
 
 from typing import Any
@@ -14,49 +14,48 @@ from torch import Tensor
 
 from lm_lightning.ops import kernels
 
-CHUNK = 32  # a chunk's whole decay is divided by: e^(0.607 x 32) at most, well within float32
+CHUNK = 32  # we divide by a chunk's total decay, a factor of at most e^(0.607 x 32), which float32 holds easily
 
 
 def wkv7(
     r: Tensor, log_decay: Tensor, k: Tensor, v: Tensor, alpha: Tensor, beta: Tensor, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The outputs for inputs of (batch, time, heads, size), and the (batch, heads, value, key) state after them.
+    """Return y and the final state. Runs in float32.
 
-    log_decay lies in [-1, 0]. Runs in float32.
+    The inputs are (batch, time, heads, size), the state is (batch, heads, value, key), and log_decay lies in [-1, 0].
     """
     batch, time, heads, size = r.shape
     dtype = torch.promote_types(v.dtype, torch.float32)
     state = v.new_zeros(batch, heads, size, size, dtype=dtype) if state is None else state
     with torch.autocast(v.device.type, enabled=False):
         inputs = [x.to(dtype) for x in (r, log_decay, k, v, alpha, beta)]
-        if kernels.serve(inputs[0]):
+        if kernels.supports(inputs[0]):
             y, _, state = _sweep([x.contiguous() for x in inputs], state.contiguous())
             return y, state
-        return (_step if time == 1 else _chunked)(*inputs, state)
+        return (_step if time == 1 else _chunked)(inputs, state)
 
 
-def _step(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-    r, log_decay, k, v, alpha, beta = (x.transpose(1, 2) for x in inputs[:6])  # rows: (batch, heads, 1, size)
-    state = inputs[6]
+def _step(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    r, log_decay, k, v, alpha, beta = (x.transpose(1, 2) for x in inputs)  # rows: (batch, heads, 1, size)
     state = (state * log_decay.exp()).addcmul_(state @ alpha.mT, beta).addcmul_(v.mT, k)
     return (r @ state.mT).transpose(1, 2), state
 
 
-def _chunked(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _chunked(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
     batch, time, heads, size = inputs[0].shape
     steps = min(CHUNK, time)
 
     def chunks(x: Tensor) -> Tensor:
-        """To (chunks x batch x heads, steps, size). Steps of zeros leave the state as it is."""
+        """Reshape to (chunks x batch x heads, steps, size). Padding with zeros leaves the state unchanged."""
         x = F.pad(x, (0, 0, 0, 0, 0, -time % steps)) if time % steps else x
         return x.unflatten(1, (-1, steps)).permute(1, 0, 3, 2, 4).reshape(-1, steps, size)
 
-    r, log_decay, k, v, alpha, beta = map(chunks, inputs[:6])
+    r, log_decay, k, v, alpha, beta = map(chunks, inputs)
     eye = torch.eye(steps, dtype=v.dtype, device=v.device)
     upto, before = torch.ones_like(eye).tril(), torch.ones_like(eye).tril(-1)
 
-    # With the decay since the chunk's start folded into the vectors, every interaction is a plain product.
-    elapsed = upto.expand(len(v), -1, -1) @ log_decay  # a cumsum, which is several times slower along this axis
+    # With the decay since the chunk's start folded into the vectors, every interaction is a matmul.
+    elapsed = upto.expand(len(v), -1, -1) @ log_decay  # equals cumsum(1), which is several times slower
     fade, whole = elapsed.exp(), log_decay.sum(1, keepdim=True).exp()
     grow = fade.reciprocal()
     r, alpha, k, beta = r * fade, alpha * (elapsed - log_decay).exp(), k * grow, beta * grow
@@ -67,45 +66,18 @@ def _chunked(*inputs: Tensor) -> tuple[Tensor, Tensor]:
     beta_end = beta * whole
     gains = torch.baddbmm(torch.diag_embed(whole[:, 0]), p.mT, beta_end)
     offsets = torch.baddbmm(q.mT @ beta_end, v.mT, k * whole)
-    starts, state = _affine_scan(gains, offsets, inputs[6].flatten(0, 1), False)
+    states = [state.flatten(0, 1)]
+    for gain, offset in zip(gains.split(batch * heads), offsets.split(batch * heads), strict=True):
+        states.append(torch.baddbmm(offset, states[-1], gain))
+    starts = torch.cat(states[:-1])
 
     y = torch.baddbmm(r @ starts.mT, r @ beta.mT * upto, torch.baddbmm(q, p, starts.mT))
     y = torch.baddbmm(y, r @ k.mT * upto, v)
     y = y.view(-1, batch, heads, steps, size).permute(1, 0, 3, 2, 4).flatten(1, 2)
-    return y[:, :time] if time % steps else y, state.unflatten(0, (batch, heads))
+    return y[:, :time] if time % steps else y, states[-1].unflatten(0, (batch, heads))
 
 
-@torch.library.custom_op("lm_lightning::wkv7_affine_scan", mutates_args=())
-def _affine_scan(gains: Tensor, offsets: Tensor, state: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
-    """state <- state @ gain + offset for each chunk in turn. Returns the state that each chunk met, and the last.
-
-    A custom operator, so that `torch.compile` calls the loop and does not unroll it.
-    """
-    starts = offsets.new_empty(offsets.shape)
-    chunks = list(zip(*(x.split(len(state)) for x in (starts, gains, offsets)), strict=True))
-    for start, gain, offset in reversed(chunks) if reverse else chunks:
-        state = torch.baddbmm(offset, start.copy_(state), gain)
-    return starts, state.contiguous()
-
-
-@_affine_scan.register_fake
-def _(gains: Tensor, offsets: Tensor, state: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
-    return offsets.new_empty(offsets.shape), state.new_empty(state.shape)
-
-
-def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    ctx.save_for_backward(inputs[0], output[0])
-    ctx.reverse = inputs[3]
-
-
-def _backward(ctx: Any, d_starts: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
-    gains, starts = ctx.saved_tensors
-    with torch.autocast(gains.device.type, enabled=False):
-        d_offsets, d_state = _affine_scan(gains.mT, d_starts, d_state, not ctx.reverse)
-        return starts.mT @ d_offsets, d_offsets, d_state, None
-
-
-_affine_scan.register_autograd(_backward, setup_context=_save)
+# The Triton kernels, as custom operators that autograd and `torch.compile` can call.
 
 
 @torch.library.custom_op("lm_lightning::wkv7_sweep", mutates_args=())

@@ -59,7 +59,7 @@ def test_logits_loss_and_gradients_equal_llamas_or_with_qk_norm_qwen3s(kind, hea
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_the_lean_feed_forward_equals_the_formula(gated):
+def test_the_feed_forward_equals_the_formula(gated):
     torch.manual_seed(0)
     layer, x, upstream = FeedForward(8, 12, gated), torch.randn(2, 5, 8, requires_grad=True), torch.randn(2, 5, 8)
     inner = x @ layer.up.weight.T

@@ -11,9 +11,12 @@ def either_backend(request, monkeypatch):
         yield
         return
     pytest.importorskip("triton")
-    served, device = [], "cuda" if torch.cuda.is_available() else "cpu"
-    serve = kernels.serve if device == "cuda" else lambda x: x.dtype != torch.float64
-    monkeypatch.setattr(kernels, "serve", lambda x: served.append(serve(x)) or served[-1])
+    used, device = [], "cuda" if torch.cuda.is_available() else "cpu"
+    supports = kernels.supports if device == "cuda" else lambda x: x.dtype != torch.float64
+    monkeypatch.setattr(kernels, "supports", lambda x: used.append(supports(x)) or used[-1])
+    if device == "cpu":  # the interpreter's time grows with the padding of each tile
+        monkeypatch.setattr("lm_lightning.ops.kernels.wkv4.STEPS", 8)
+        monkeypatch.setattr("lm_lightning.ops.kernels.wkv4.CHANNELS", 4)
     with torch.device(device):
         yield
-    assert any(served)
+    assert any(used)

@@ -8,7 +8,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1), (torch.float16, 0.02)])
-@pytest.mark.parametrize(("inputs", "outputs"), [(16, 8), (7, 5)], ids=["grouped kernel", "loop"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 8), (7, 5)], ids=["aligned", "unaligned"])
 @pytest.mark.parametrize("counts", [[0, 3, 0, 6], [0, 1, 0, 0]])
 def test_each_row_meets_its_own_expert_and_idle_experts_get_zeros(device, dtype, tolerance, inputs, outputs, counts):
     torch.manual_seed(0)

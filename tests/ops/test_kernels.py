@@ -30,7 +30,7 @@ def compile_every_kernel():
         x, state = torch.zeros(2, time, 3, 8), torch.zeros(2, 3, 8, 8)
         wkv4.log_scan(x[:, :1, 0], x[:, :, 0], x[0, 0, 0])
         wkv4.linear_scan(x[:, :1, 0], x[:, :, 0], x[:, :, 0], True)
-        sinkhorn.undo(x[:, 0, :2, :time], sinkhorn.iterate(x[:, 0, :2, :time], 3, 0.1))
+        sinkhorn.log_gradient(x[:, 0, :2, :time], sinkhorn.iterate(x[:, 0, :2, :time], 3, 0.1))
         wkv7.backward([x] * 6, state, wkv7.forward([x] * 6, state)[1], x, state)
 
 
@@ -45,7 +45,7 @@ def test_every_kernel_compiles_for_a_gpu(tmp_path):
 def test_a_gpu_that_cannot_run_them_is_said_once(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
     tensor = SimpleNamespace(is_cuda=True, dtype=torch.float32, device=SimpleNamespace(index=99))
-    assert not kernels.serve(tensor) and not kernels.serve(tensor)
+    assert not kernels.supports(tensor) and not kernels.supports(tensor)
     assert ["older than Ampere" in message for message in caplog.messages] == [True]
 
 

@@ -9,8 +9,8 @@ from lm_lightning.ops.loss import chunked_cross_entropy
 
 def problem(vocab=50):
     torch.manual_seed(0)
-    tensors = [torch.randn(shape, requires_grad=True) for shape in [(3, 37, 8), (vocab, 8), (vocab,)]]
-    return tensors, torch.randint(vocab, (3, 37)).masked_fill(torch.rand(3, 37) < 0.3, IGNORE)
+    tensors = [torch.randn(shape, requires_grad=True) for shape in [(3, 12, 8), (vocab, 8), (vocab,)]]
+    return tensors, torch.randint(vocab, (3, 12)).masked_fill(torch.rand(3, 12) < 0.3, IGNORE)
 
 
 @pytest.mark.usefixtures("either_backend")
@@ -48,6 +48,27 @@ def test_half_precision_states_are_scored_in_float32(dtype):
     torch.testing.assert_close(half.objective, exact.objective, rtol=2e-3, atol=0)
     grads = [torch.autograd.grad(score.objective, (hidden, weight, bias)) for score in (half, exact)]
     torch.testing.assert_close(*grads, rtol=0.05, atol=0.1)
+
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("frozen", [(), (1, 2)])
+def test_it_compiles_as_one_graph_with_a_trained_or_frozen_head(frozen):
+    torch.compiler.reset()
+    tensors, targets = problem()
+    tensors = [tensor.detach() if index in frozen else tensor for index, tensor in enumerate(tensors)]
+    results = []
+    for loss in (torch.compile(chunked_cross_entropy, backend="aot_eager", fullgraph=True), chunked_cross_entropy):
+        score, trained = loss(*tensors, targets, z_weight=0.1, rows=16), [x for x in tensors if x.requires_grad]
+        results.append([*score, *(torch.autograd.grad(0.3 * score.objective, trained) if trained else ())])
+    torch.testing.assert_close(*results)
+
+
+def test_a_second_backward_pass_is_refused_instead_of_scaling_the_gradients_twice():
+    tensors, targets = problem()
+    objective = chunked_cross_entropy(*tensors, targets).objective
+    objective.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="inplace"):
+        objective.backward()
 
 
 def test_no_tensor_has_a_row_of_logits_for_every_token():

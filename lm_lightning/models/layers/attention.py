@@ -1,49 +1,60 @@
-"""Causal grouped-query attention and its key-value cache. Tensors are (batch, time, heads, head_dim)."""
-
-from typing import Any
+"""Causal grouped-query attention and its key-value cache. q, k and v are (batch, time, heads, head_dim)."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_lightning.models.cache import Cache
+from lm_lightning.models.cache import Cache, token_positions
 
 
-def with_past_keys(cache: Cache | None, module: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys and values of every position so far: those that `module` has in the cache, then these."""
-    if cache is None:
-        return k, v
-    return _appended(cache[module], "keys", k), _appended(cache[module], "values", v)
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, mask: Tensor | None = None) -> Tensor:
+    """Each group of heads / kv_heads adjacent query heads shares a key-value head.
 
-
-def _appended(slot: dict[str, Any], name: str, new: Tensor) -> Tensor:
-    """The store keeps room ahead, so that a token does not copy all those before it."""
-    store, start = slot.get(name, (new[:, :0], 0))
-    end = start + new.shape[1]
-    if end > store.shape[1] or store.requires_grad:  # a backward pass needs the earlier store as it was
-        store = torch.cat([store[:, :start], new, new.new_empty(len(new), 32 + end // 4, *new.shape[2:])], 1)
-    else:
-        store[:, start:end] = new
-    slot[name] = store, end
-    return store[:, :end]
-
-
-def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
-    """(queries, keys), true where a query may look. The queries are the last positions."""
-    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
-    """The queries are the last positions of k and v, and each run of heads / kv_heads of them shares a key head."""
+    The queries are the last positions of k and v. A boolean `mask`, true where a query may attend, replaces that rule.
+    """
     queries, keys = q.shape[1], k.shape[1]
-    # `is_causal` aligns the first query with the first key, so it is wrong after a cache.
-    mask = causal_mask(queries, keys, q.device) if 1 < queries < keys else None
+    if mask is None and 1 < queries < keys:  # `is_causal` would align the first query with the first key
+        mask = causal_mask(queries, keys, q.device)
     return F.scaled_dot_product_attention(
         q.to(v.dtype).transpose(1, 2),
         k.to(v.dtype).transpose(1, 2),
         v.transpose(1, 2),
         attn_mask=mask,
         dropout_p=dropout,
-        is_causal=queries == keys,
+        is_causal=mask is None and queries == keys,
         enable_gqa=q.shape[2] != k.shape[2],
     ).transpose(1, 2)
+
+
+def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+    """(queries, keys), true where a query may attend. The queries are the last positions."""
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+
+
+def attention_mask(ids: Tensor, cache: Cache | None) -> Tensor | None:
+    """(batch, 1, queries, keys) for a cache whose rows differ in length. None where the causal rule is enough."""
+    if cache is None or cache.shortfall is None:
+        return None
+    keys = torch.arange(cache.position + ids.shape[1], device=ids.device)
+    return keys <= token_positions(ids, cache)[:, None, :, None]
+
+
+def with_past_keys(cache: Cache | None, module: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Add k and v to the module's cache, and return the keys and values of all positions so far."""
+    if cache is None:
+        return k, v
+    return _append(cache, module, "keys", k), _append(cache, module, "values", v)
+
+
+def _append(cache: Cache, module: nn.Module, name: str, new: Tensor) -> Tensor:
+    buffer, start = cache[module].get(name, (new[:, :0], 0))
+    end = start + new.shape[1]
+    if end > buffer.shape[1] or buffer.requires_grad:  # autograd needs the old buffer unchanged
+        spare = 32 + end // 4  # so that most tokens are written in place
+        buffer = F.pad(buffer[:, :start], (0, 0, 0, 0, 0, new.shape[1] + spare))
+    if cache.shortfall is None:
+        buffer[:, start:end] = new
+    else:
+        buffer.scatter_(1, token_positions(new, cache)[..., None, None].expand_as(new), new)
+    cache[module][name] = buffer, end
+    return buffer[:, :end]

@@ -1,12 +1,13 @@
-"""The feed-forward layer of a transformer: down(relu(up x)²), or down(silu(gate x) * up x)."""
+"""The feed-forward layer of a transformer."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_lightning.ops.feed_forward import feed_forward
+from lm_lightning.ops.recompute import recompute
 
 
 class FeedForward(nn.Module):
-    """If `gated`, the first half of the rows of `up` are the gate's."""
+    """down(relu(up x)²). If `gated`, SwiGLU: down(silu(gate) * value), where `up` outputs the gate, then the value."""
 
     def __init__(self, width: int, inner: int, gated: bool) -> None:
         super().__init__()
@@ -15,4 +16,11 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return feed_forward(x, self.up.weight, self.down.weight, self.gated)
+        if self.gated:
+            return recompute(lambda h: self.down(swiglu(h)), self.up(x))
+        return recompute(lambda h: self.down(h.square()), F.relu(self.up(x)))
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, -1)
+    return F.silu(gate) * value

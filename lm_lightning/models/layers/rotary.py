@@ -1,32 +1,37 @@
-"""Rotary positions (RoFormer, arXiv:2104.09864)."""
+"""Rotary position embeddings (RoFormer, arXiv:2104.09864)."""
 
 import torch
 from torch import Tensor
 
 
-def rotary_table(start: int, length: int, size: int, theta: float, device: torch.device) -> Tensor:
-    """(length, 1, size / 2, 2): the cosine and sine of t * theta^(-2j / size), for pair j at positions t from `start`.
+def rotary_at(positions: Tensor, size: int, theta: float) -> Tensor:
+    """The cosine and sine of t * theta^(-2j / size), for each position t and pair j: (..., time, 1, size / 2, 2).
 
-    Make it once a forward pass. It is not a buffer, which `.bfloat16()` would round along with the weights.
+    Call this once in each forward pass. A buffer would be rounded to 16 bits along with the weights under `bf16-true`.
     """
-    rates = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / -size)
-    angles = torch.arange(start, start + length, dtype=torch.float32, device=device)[:, None, None] * rates
+    frequencies = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / -size)
+    angles = positions[..., None, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()], -1)
 
 
-def rotate(x: Tensor, table: Tensor) -> Tensor:
-    """Turn the last `size` entries of each head of x, which is (batch, time, heads, head_dim), in float32.
+def rotary_table(start: int, length: int, size: int, theta: float, device: torch.device) -> Tensor:
+    """`rotary_at` for `length` consecutive positions from `start`."""
+    return rotary_at(torch.arange(start, start + length, device=device), size, theta)
 
-    A pair is entries (2j, 2j + 1), where Llama's is (j, j + size / 2): adjacent ones are complex numbers as they lie.
+
+def rotate(x: Tensor, table: Tensor) -> Tensor:
+    """Rotate the last `size` entries of each head of x, which is (batch, time, heads, head_dim), in float32.
+
+    A pair is entries (2j, 2j + 1), which can be viewed as a complex number. Llama pairs (j, j + size / 2) instead.
     """
-    kept = x.shape[-1] - 2 * table.shape[-2]
-    if kept:
-        same, turned = x.split([kept, x.shape[-1] - kept], -1)
-        return torch.cat([same, rotate(turned.contiguous(), table)], -1)
+    unrotated = x.shape[-1] - 2 * table.shape[-2]
+    if unrotated:
+        first, last = x.split([unrotated, x.shape[-1] - unrotated], -1)
+        return torch.cat([first, rotate(last.contiguous(), table)], -1)
     pairs = x.to(torch.promote_types(x.dtype, table.dtype)).unflatten(-1, (-1, 2))
-    if not torch.compiler.is_compiling():  # Inductor makes no kernels for complex numbers
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(table))
-    else:
+    if torch.compiler.is_compiling():  # Inductor generates no kernels for complex numbers
         (a, b), (cos, sin) = pairs.unbind(-1), table.unbind(-1)
-        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1)
-    return turned.flatten(-2).to(x.dtype)
+        rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], -1)
+    else:
+        rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(table))
+    return rotated.flatten(-2).to(x.dtype)

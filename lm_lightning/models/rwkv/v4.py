@@ -8,12 +8,25 @@ from torch import Tensor, nn
 
 from lm_lightning.errors import require_positive
 from lm_lightning.models.cache import Cache
-from lm_lightning.models.rwkv.frame import Depth, Frame, feed_forward, linear, previous, ramp, spread
-from lm_lightning.ops.blend import lerps
+from lm_lightning.models.rwkv.common import (
+    Depth,
+    RWKVBase,
+    feed_forward,
+    lerps,
+    linear,
+    ramp,
+    token_shift,
+    widening_gain,
+)
 from lm_lightning.ops.wkv4 import wkv4
 
 
 class TimeMix(nn.Module):
+    """Time mixing: output(σ(r) ⊙ wkv), where for each channel, with λ = exp(ω),
+
+    wkv_t = (Σ_(i<t) e^(k_i - (t-1-i)λ) v_i + e^(u + k_t) v_t) / (Σ_(i<t) e^(k_i - (t-1-i)λ) + e^(u + k_t)).
+    """
+
     def __init__(self, width: int, depth: Depth) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
@@ -21,14 +34,16 @@ class TimeMix(nn.Module):
         self.mix = nn.ParameterDict({"k": mu, "v": mu + 0.3 * depth.rho, "r": mu.sqrt()})
         self.decay = nn.Parameter(-5 + 8 * torch.linspace(0, 1, width) ** (0.7 + 1.3 * depth.rho))  # ω
         self.bonus = nn.Parameter(math.log(0.3) + 0.5 * ((torch.arange(width) + 1) % 3 - 1))  # u
-        self.key, self.value = linear(width, width, 0), linear(width, width, 1)
-        self.receptance, self.output = linear(width, width, 0), linear(width, width, 0)
+        self.key = linear(width, width, gain=0)
+        self.value = linear(width, width, gain=1)
+        self.receptance = linear(width, width, gain=0)
+        self.output = linear(width, width, gain=0)
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         x = self.norm(x)
-        x_k, x_v, x_r = lerps(previous(self, x, cache), x, [self.mix[c] for c in "kvr"])
+        x_k, x_v, x_r = lerps(token_shift(self, x, cache), x, [self.mix[c] for c in "kvr"])
         k, v, r = self.key(x_k), self.value(x_v), self.receptance(x_r)
-        decay = self.decay.float().clamp(max=30).exp()  # all is forgotten long before; at infinity the gradient is NaN
+        decay = self.decay.float().clamp(max=30).exp()  # λ; the clamp avoids infinity, whose gradient is NaN
         y, state = wkv4(decay, self.bonus, k, v, cache[self].get("state") if cache else None)
         if cache:
             cache[self]["state"] = state
@@ -36,30 +51,33 @@ class TimeMix(nn.Module):
 
 
 class ChannelMix(nn.Module):
+    """Channel mixing: σ(r) ⊙ down(relu(up x_k)²)."""
+
     def __init__(self, width: int, ffn_width: int, depth: Depth) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.mix = nn.ParameterDict({c: ramp(width, depth.tau) for c in "kr"})
-        self.ffn = feed_forward(width, ffn_width, spread(width, ffn_width))
-        self.receptance = linear(width, width, 0)
+        self.ffn = feed_forward(width, ffn_width, widening_gain(width, ffn_width))
+        self.receptance = linear(width, width, gain=0)
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         x = self.norm(x)
-        x_k, x_r = lerps(previous(self, x, cache), x, [self.mix[c] for c in "kr"])
+        x_k, x_r = lerps(token_shift(self, x, cache), x, [self.mix[c] for c in "kr"])
         return self.receptance(x_r).sigmoid() * self.ffn(x_k)
 
 
 class Block(nn.Module):
     def __init__(self, width: int, ffn_width: int, depth: Depth) -> None:
         super().__init__()
-        self.time_mix, self.channel_mix = TimeMix(width, depth), ChannelMix(width, ffn_width, depth)
+        self.time_mix = TimeMix(width, depth)
+        self.channel_mix = ChannelMix(width, ffn_width, depth)
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         x = x + self.time_mix(x, cache)
         return x + self.channel_mix(x, cache)
 
 
-class RWKV(Frame):
+class RWKV(RWKVBase):
     """RWKV-4: each channel keeps a decaying, weighted average of the past.
 
     Args:
@@ -82,8 +100,8 @@ class RWKV(Frame):
         super().__init__(vocab_size, seq_len, **kwargs)
         require_positive(width=width, layers=layers, ffn_width=ffn_width)
         blocks = [Block(width, ffn_width or 4 * width, Depth(layer, layers)) for layer in range(layers)]
-        self.assemble(width, blocks, dropout)
-        self._scan_flops = 20 * width * layers  # the single-step form
+        self.build_layers(width, blocks, dropout)
+        self._scan_flops = 20 * width * layers  # counted for the step-by-step recurrence
 
     def hidden(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         x = self.embed(ids)

@@ -9,26 +9,35 @@ from torch import Tensor, nn
 
 from lm_lightning.errors import require, require_positive
 from lm_lightning.models.cache import Cache
-from lm_lightning.models.rwkv.frame import Depth, Frame, feed_forward, linear, previous, ramp
-from lm_lightning.ops.blend import lerps
+from lm_lightning.models.rwkv.common import Depth, RWKVBase, feed_forward, lerps, linear, ramp, token_shift
 from lm_lightning.ops.wkv7 import wkv7
 
+# The token shift has a vector μ for each of these uses. Each starts at 1 - (i / width)^(power x tau).
 MIX_POWERS = {"r": 0.2, "w": 0.9, "k": 0.7, "v": 0.7, "a": 0.9, "g": 0.2}
 
 
-def low_rank(width: int, rank_factor: float, between: nn.Module) -> nn.Sequential:
+def low_rank(width: int, rank_factor: float, activation: nn.Module) -> nn.Sequential:
     rank = 32 * max(1, round(rank_factor * width**0.5 / 32))
-    return nn.Sequential(linear(width, rank, 0), between, linear(rank, width, 0.1))
+    return nn.Sequential(linear(width, rank, gain=0), activation, linear(rank, width, gain=0.1))
 
 
 class TimeMix(nn.Module):
+    """Time mixing. Each head has a state matrix S, which maps keys to values:
+
+    S_t = S_(t-1) (diag(w_t) - κ_t (a_t ⊙ κ_t)ᵀ) + v_t k_tᵀ        y_t = S_t r_t
+
+    w is the decay, a the in-context learning rate, κ the removal key and k the replacement key.
+    """
+
     def __init__(self, width: int, head_dim: int, depth: Depth) -> None:
         super().__init__()
         self.head_dim = head_dim
         self.norm = nn.LayerNorm(width)
         self.mix = nn.ParameterDict({c: 1 - ramp(width, power * depth.tau) for c, power in MIX_POWERS.items()})
-        self.receptance, self.key = linear(width, width, 1), linear(width, width, 0.1)
-        self.value, self.output = linear(width, width, 1), linear(width, width, 0)
+        self.receptance = linear(width, width, gain=1)
+        self.key = linear(width, width, gain=0.1)
+        self.value = linear(width, width, gain=1)
+        self.output = linear(width, width, gain=0)
 
         across = torch.linspace(0, 1, width)
         within = torch.linspace(-1, 1, head_dim).repeat(width // head_dim)
@@ -48,30 +57,28 @@ class TimeMix(nn.Module):
         self.head_bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor, first_v: Tensor | None, cache: Cache | None) -> tuple[Tensor, Tensor]:
-        """The output, and the values, which the first block hands to all the others."""
+        """Return the output and v. The first block's v is `first_v` in all later blocks."""
         x = self.norm(x)
-        mixed = dict(
-            zip(MIX_POWERS, lerps(x, previous(self, x, cache), [self.mix[c] for c in MIX_POWERS]), strict=True)
-        )
-        r, k, v = self.receptance(mixed["r"]).float(), self.key(mixed["k"]).float(), self.value(mixed["v"]).float()
-        log_decay = -math.exp(-0.5) * torch.sigmoid(self.decay + self.decay_lora(mixed["w"]).float())
-        rate = torch.sigmoid(self.rate + self.rate_lora(mixed["a"]).float())
-        if first_v is not None:
-            v = v.lerp(first_v, torch.sigmoid(self.residual + self.residual_lora(mixed["v"]).float()))
+        x_r, x_w, x_k, x_v, x_a, x_g = lerps(x, token_shift(self, x, cache), [self.mix[c] for c in "rwkvag"])
+        r, k, v = self.receptance(x_r).float(), self.key(x_k).float(), self.value(x_v).float()
+        log_w = -math.exp(-0.5) * torch.sigmoid(self.decay + self.decay_lora(x_w).float())
+        a = torch.sigmoid(self.rate + self.rate_lora(x_a).float())
+        if first_v is not None:  # the value residual
+            v = v.lerp(first_v, torch.sigmoid(self.residual + self.residual_lora(x_v).float()))
 
-        erased = self.heads(k * self.erase)
-        erased = erased * erased.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
-        k = k * torch.addcmul(1 - self.write, rate, self.write)
-        state = cache[self].get("state") if cache else None
         heads = self.heads
-        y, state = wkv7(heads(r), heads(log_decay), heads(k), heads(v), -erased, erased * heads(rate), state)
+        kappa = heads(k * self.erase)
+        kappa = kappa * kappa.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()  # unit length in each head
+        k = k * torch.addcmul(1 - self.write, a, self.write)  # k ⊙ (1 + (a - 1) ⊙ η)
+        state = cache[self].get("state") if cache else None
+        y, state = wkv7(heads(r), heads(log_w), heads(k), heads(v), -kappa, kappa * heads(a), state)
         if cache:
             cache[self]["state"] = state
 
         y = F.layer_norm(y, (self.head_dim,), eps=64e-5)  # with the gain and bias, a GroupNorm of each token
         y = heads(self.head_bias.addcmul(y.flatten(2), self.head_gain))
-        y = y.addcmul(heads(r * k * self.bonus).sum(-1, keepdim=True), heads(v))
-        gate = self.gate_lora(mixed["g"])
+        y = y.addcmul(heads(r * k * self.bonus).sum(-1, keepdim=True), heads(v))  # the current token's bonus
+        gate = self.gate_lora(x_g)
         return self.output(y.flatten(2).to(gate.dtype) * gate), v
 
     def heads(self, x: Tensor) -> Tensor:
@@ -79,21 +86,24 @@ class TimeMix(nn.Module):
 
 
 class ChannelMix(nn.Module):
+    """Channel mixing: down(relu(up x_k)²)."""
+
     def __init__(self, width: int, ffn_width: int, depth: Depth) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.mix = nn.Parameter(1 - ramp(width, depth.tau**4))
-        self.ffn = feed_forward(width, ffn_width, 1)
+        self.ffn = feed_forward(width, ffn_width, gain=1)
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         x = self.norm(x)
-        return self.ffn(*lerps(x, previous(self, x, cache), [self.mix]))
+        return self.ffn(*lerps(x, token_shift(self, x, cache), [self.mix]))
 
 
 class Block(nn.Module):
     def __init__(self, width: int, head_dim: int, ffn_width: int, depth: Depth) -> None:
         super().__init__()
-        self.time_mix, self.channel_mix = TimeMix(width, head_dim, depth), ChannelMix(width, ffn_width, depth)
+        self.time_mix = TimeMix(width, head_dim, depth)
+        self.channel_mix = ChannelMix(width, ffn_width, depth)
 
     def forward(self, x: Tensor, first_v: Tensor | None, cache: Cache | None) -> tuple[Tensor, Tensor | None]:
         y, v = self.time_mix(x, first_v, cache)
@@ -101,7 +111,7 @@ class Block(nn.Module):
         return x + self.channel_mix(x, cache), v if first_v is None else None
 
 
-class RWKV7(Frame):
+class RWKV7(RWKVBase):
     """RWKV-7: each head keeps a matrix that maps keys to values, and edits it by the delta rule.
 
     Args:
@@ -128,8 +138,8 @@ class RWKV7(Frame):
         require(head_dim >= 2, f"head_dim must be 2 or more, not {head_dim}")
         require(width % head_dim == 0, f"width ({width}) must be a multiple of head_dim ({head_dim})")
         blocks = [Block(width, head_dim, ffn_width or 4 * width, Depth(layer, layers)) for layer in range(layers)]
-        self.assemble(width, blocks, dropout)
-        self._scan_flops = 9 * head_dim * width * layers  # the single-step form: a decay and four products
+        self.build_layers(width, blocks, dropout)
+        self._scan_flops = 9 * head_dim * width * layers  # step by step: one decay and four multiply-adds
 
     def hidden(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         first, *others = self.blocks

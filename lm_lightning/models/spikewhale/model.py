@@ -9,12 +9,19 @@ from torch import Tensor, nn
 from lm_lightning.batch import IGNORE
 from lm_lightning.errors import require, require_fraction, require_positive
 from lm_lightning.models.base import Features, LanguageModel
-from lm_lightning.models.cache import Cache
-from lm_lightning.models.layers import RMSNorm, rotary_table
+from lm_lightning.models.cache import Cache, token_positions
+from lm_lightning.models.layers import RMSNorm, attention_mask, rotary_at
 from lm_lightning.models.spikewhale.attention import Attention
 from lm_lightning.models.spikewhale.engram import Engram
 from lm_lightning.models.spikewhale.experts import Experts, Routing
-from lm_lightning.models.spikewhale.streams import ManifoldConnection, Residual, StaticConnection, Streams, merge, write
+from lm_lightning.models.spikewhale.streams import (
+    ManifoldConnection,
+    Residual,
+    StaticConnection,
+    Streams,
+    weighted_sum,
+    write,
+)
 from lm_lightning.models.spikewhale.weights import STD, linear, swiglu
 
 
@@ -24,15 +31,17 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         self.attention_connection, self.ffn_connection = connections
-        self.attention_norm, self.attention = RMSNorm(width), attention
-        self.ffn_norm, self.ffn = RMSNorm(width), ffn
+        self.attention_norm = RMSNorm(width)
+        self.attention = attention
+        self.ffn_norm = RMSNorm(width)
+        self.ffn = ffn
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, streams: Streams, rotary: Tensor | None, hashes: Tensor | None, cache: Cache | None
+        self, streams: Streams, rotary: Tensor | None, mask: Tensor | None, hashes: Tensor | None, cache: Cache | None
     ) -> tuple[Streams, Routing | None]:
         h, streams, post = self.attention_connection(streams)
-        streams = write(streams, post, self.dropout(self.attention(self.attention_norm(h), rotary, cache)))
+        streams = write(streams, post, self.dropout(self.attention(self.attention_norm(h), rotary, mask, cache)))
         h, streams, post = self.ffn_connection(streams)
         h = self.ffn_norm(h)
         y, routing = self.ffn(h, hashes) if isinstance(self.ffn, Experts) else (self.ffn(h), None)
@@ -53,13 +62,13 @@ class SpikeWhale(LanguageModel):
         q_rank: Bottleneck of the queries: max(32, width / 4) if not given, and 0 for none.
         o_rank: Bottleneck of the attention output: max(32, width / 8) if not given, and 0 for none.
         qk_norm: RMS-normalise queries and keys.
-        xsa: Take from each attention output its part along the position's own value.
-        derf: Weigh by 1 + erf(score) in place of exp(score). It holds every time x time matrix of scores.
+        xsa: Subtract from each attention output its component along the position's own value.
+        derf: Attend with weights 1 + erf(score) instead of exp(score). Needs memory quadratic in the window.
         ffn_width: Inner width of one expert; width if not given.
         experts: Routed experts in each block; 0 leaves one plain SwiGLU.
-        active_experts: Routed experts that each token meets; min(2, experts) if not given.
-        shared_experts: Experts that every token meets.
-        hash_layers: This many leading blocks choose experts by the token id.
+        active_experts: Routed experts for each token; min(2, experts) if not given.
+        shared_experts: Experts that process every token.
+        hash_layers: Number of leading blocks that choose experts by token id.
         streams: Parallel residual streams; 1 turns hyper-connections off.
         static_streams: Read and write the streams with the same weights for every token, which is cheaper than mHC.
         engram_rows: Rows of each n-gram table; 0 turns Engram off.
@@ -121,7 +130,8 @@ class SpikeWhale(LanguageModel):
         rope_dim = head_dim // 4 * 2 if rope_dim is None else rope_dim
         q_rank = max(32, width // 4) if q_rank is None else q_rank
         o_rank = max(32, width // 8) if o_rank is None else o_rank
-        inner, active = ffn_width or width, active_experts or min(2, experts)
+        inner = ffn_width or width
+        active = active_experts or min(2, experts)
         require(
             rope_dim in range(0, head_dim + 1, 2),
             f"rope_dim must be an even number from 0 to head_dim ({head_dim}), not {rope_dim}",
@@ -129,7 +139,8 @@ class SpikeWhale(LanguageModel):
         require(active <= experts or not experts, f"active_experts ({active}) cannot exceed experts ({experts})")
         require(hash_layers <= layers, f"hash_layers ({hash_layers}) cannot exceed layers ({layers})")
         require_fraction(dropout=dropout)
-        self.rope_dim, self.rope_theta, self.streams, self.hash_layers = rope_dim, rope_theta, streams, hash_layers
+        self.rope_dim, self.rope_theta = rope_dim, rope_theta
+        self.streams, self.hash_layers = streams, hash_layers
         self.mtp_weight, self.balance_weight, self.z_loss = mtp_weight, balance_weight, z_loss
         self._attention_width = layers * heads * head_dim
 
@@ -162,14 +173,17 @@ class SpikeWhale(LanguageModel):
         x = self.embedding(ids)
         if self.engram is not None:
             x = x + self.engram(ids, x, cache)
-        start = cache.position if cache else 0
-        rotary = rotary_table(start, ids.shape[1], self.rope_dim, self.rope_theta, x.device) if self.rope_dim else None
-        streams = [x.clone() for _ in range(self.streams)]  # the same tensor twice would break the compiled graph
+        rotary = rotary_at(token_positions(ids, cache), self.rope_dim, self.rope_theta) if self.rope_dim else None
+        mask = attention_mask(ids, cache)
+        streams = [x.clone() for _ in range(self.streams)]  # a compiled block must not get the same tensor twice
         routings = []
         for layer, block in enumerate(self.blocks):
-            streams, routing = block(streams, rotary, ids + layer if layer < self.hash_layers else None, cache)
-            routings += [routing] if routing else []
-        features = Features(self.norm(streams[0] if self.merge is None else merge(streams, self.merge)))
+            hashes = ids + layer if layer < self.hash_layers else None
+            streams, routing = block(streams, rotary, mask, hashes, cache)
+            if routing is not None:
+                routings.append(routing)
+        x = streams[0] if self.merge is None else weighted_sum(streams, self.merge.softmax(0))
+        features = Features(self.norm(x))
 
         if balances := [routing.balance for routing in routings if routing.balance is not None]:
             features.losses["balance_loss"] = (self.balance_weight, torch.stack(balances).sum())
@@ -179,7 +193,7 @@ class SpikeWhale(LanguageModel):
         return features
 
     def extra_losses(self, hidden: Tensor, targets: Tensor) -> dict[str, tuple[float, Tensor]]:
-        """Multi-token prediction. A head with no target is left out of the mean, and gets zero gradients."""
+        """Multi-token prediction: head j predicts j tokens further, from h + P_j h. Skips heads with no target."""
         if not self.mtp:
             return {}
         sums, counts = [], []
@@ -198,7 +212,7 @@ class SpikeWhale(LanguageModel):
         return sum(module.idle_parameters() for module in self.modules() if isinstance(module, Experts))
 
     def mixing_flops(self, seq_len: int) -> float:
-        """Two products with half the window on average, and the head once more for each MTP head."""
+        """Attention's two matmuls over half the window on average, and one pass through the head for each MTP head."""
         return 2 * seq_len * self._attention_width + 2 * len(self.mtp) * self.embedding.weight.numel()
 
 

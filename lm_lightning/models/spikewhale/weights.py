@@ -1,9 +1,9 @@
-"""How SpikeWhale's matrices start."""
+"""SpikeWhale's initialisation: matrices are drawn from N(0, 0.02²)."""
 
 import torch
 from torch import nn
 
-from lm_lightning.models.layers.feed_forward import FeedForward
+from lm_lightning.models.layers import FeedForward
 
 STD = 0.02
 

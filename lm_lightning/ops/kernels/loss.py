@@ -1,4 +1,4 @@
-"""The softmax of a chunk of logits, and its gradient in their place: two reads and a write of each."""
+"""The softmax of a chunk of logits. It reads each logit twice, and overwrites it with its gradient."""
 
 import torch
 import triton
@@ -16,7 +16,7 @@ def softmax(
     softcap: float | None,
     gradient: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """logits is (vocab and padding, rows), each row's adjacent in memory. A negative target is not scored."""
+    """logits is (padded vocab, rows), with each row's logits contiguous. A negative target is not scored."""
     padded, rows = logits.shape
     nats, lse = torch.empty((2, rows), dtype=torch.float32, device=logits.device)
     block = min(8192, triton.next_power_of_2(padded))

@@ -12,7 +12,7 @@ def iterate(x: Tensor, steps: int, eps: float) -> Tensor:
     return out
 
 
-def undo(upstream: Tensor, iterates: Tensor) -> Tensor:
+def log_gradient(upstream: Tensor, iterates: Tensor) -> Tensor:
     d_log = iterates.new_empty(upstream.shape)
     _launch(upstream.contiguous(), iterates, d_log, 0.0)
     return d_log

@@ -1,4 +1,4 @@
-"""RWKV-4's two scans. A program takes a few channels through time, a tile of steps at once."""
+"""RWKV-4's two scans. Each program scans a few channels over the whole sequence, one tile of steps at a time."""
 
 import torch
 import triton

@@ -1,16 +1,16 @@
 """RWKV-7's recurrence, step by step, with the state in registers. No state is kept for the backward pass.
 
-With e = S α, what a step erases, and D the gradient of the state:
+Let e = S α be what a step erases, and D the gradient of the state:
 
     forward:   e = S α     S <- S diag(w) + e βᵀ + v kᵀ                   y = S r
     backward:  D += dy rᵀ  dv = D k   de = D β   dk = Dᵀ v   dβ = Dᵀ e    D <- D diag(w) + de αᵀ
     replay:    dα = Sᵀ de  S as in the forward pass                       dr = Sᵀ dy
 
-Rows of a state evolve apart, and so do its columns once e or de is known. So each sweep either takes a few rows and
-sums over keys, or a few columns and sums over values, and no two programs need to meet.
+The rows of a state are independent, and so are its columns once e or de is known. So each program takes either a few
+rows and sums over keys, or a few columns and sums over values. Programs never need to synchronise.
 
-The decay's gradient needs S and D at once, which run in opposite directions. It comes from the column sums of D * S,
-which change at each step by products of the vectors with their own gradients.
+The decay's gradient needs both S and D, which run in opposite directions in time. We get it from the column sums of
+D * S, which change at each step by the products of the input vectors with their own gradients.
 """
 
 import torch
@@ -45,8 +45,8 @@ def _launch(sweep: triton.JITFunction, inputs: list[Tensor], *others: Tensor) ->
 
 
 @triton.jit
-def _place(time: tl.tensor, heads: tl.constexpr, size: tl.constexpr, part: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Where this program's head starts in a sequence and in the states; its own indices, and those it sums over."""
+def _locate(time: tl.tensor, heads: tl.constexpr, size: tl.constexpr, part: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The offsets of this program's head in a sequence and in the states, the indices it owns, and those it sums."""
     head = tl.program_id(0).to(tl.int64)
     own, every = tl.program_id(1) * part + tl.arange(0, part), tl.arange(0, triton.next_power_of_2(size))
     return (head // heads * time * heads + head % heads) * size, head * size * size, own, every
@@ -68,7 +68,7 @@ def _forward(
 ) -> None:
     r, log_decay, k, v, alpha, beta = inputs
     erased, state, y, last = others
-    first, corner, row, key = _place(time, heads, size, part)
+    first, corner, row, key = _locate(time, heads, size, part)
     cell, inside = corner + row[:, None] * size + key[None, :], (row[:, None] < size) & (key[None, :] < size)
     s = tl.load(state + cell, inside, 0)
     for t in tl.range(time, num_stages=4):
@@ -87,7 +87,7 @@ def _backward_rows(
 ) -> None:
     r, log_decay, k, _v, alpha, beta = inputs
     d_y, d_last, d_v, d_erased, d_state = others
-    first, corner, row, key = _place(time, heads, size, part)
+    first, corner, row, key = _locate(time, heads, size, part)
     cell, inside = corner + row[:, None] * size + key[None, :], (row[:, None] < size) & (key[None, :] < size)
     d = tl.load(d_last + cell, inside, 0)
     for t in tl.range(time, num_stages=4):
@@ -106,7 +106,7 @@ def _backward_columns(
 ) -> None:
     r, log_decay, _k, v, alpha, _beta = inputs
     erased, d_y, d_erased, d_last, d_k, d_beta = others
-    first, corner, key, row = _place(time, heads, size, part)
+    first, corner, key, row = _locate(time, heads, size, part)
     cell, inside = corner + row[None, :] * size + key[:, None], (row[None, :] < size) & (key[:, None] < size)
     d = tl.load(d_last + cell, inside, 0)
     for t in tl.range(time, num_stages=4):
@@ -124,7 +124,7 @@ def _replay(
 ) -> None:
     r, log_decay, k, v, alpha, beta = inputs
     erased, state, d_y, d_erased, d_state, d_k, d_beta, d_r, d_log_decay, d_alpha = others
-    first, corner, key, row = _place(time, heads, size, part)
+    first, corner, key, row = _locate(time, heads, size, part)
     cell, inside = corner + row[None, :] * size + key[:, None], (row[None, :] < size) & (key[:, None] < size)
     s = tl.load(state + cell, inside, 0)
     sums = tl.sum(s * tl.load(d_state + cell, inside, 0), 1)

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from lm_lightning.errors import require_fraction
 from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache
-from lm_lightning.models.layers.feed_forward import FeedForward
-from lm_lightning.ops.products import wide_linear
+from lm_lightning.models.layers import FeedForward
 
 
 class Depth(NamedTuple):
-    """Where a block stands in the stack. The starting values of its vectors depend on it."""
+    """A block's place in the stack, which sets the initial values of its vectors."""
 
     layer: int
     layers: int
@@ -36,14 +35,9 @@ def ramp(width: int, power: float) -> Tensor:
     return (torch.arange(width) / width) ** power
 
 
-class _WideLinear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return wide_linear(x, self.weight)
-
-
 def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    """A map with no bias that starts orthogonal, times `gain`."""
-    layer = _WideLinear(inputs, outputs, bias=False)
+    """A linear layer with no bias and an orthogonal initialisation, scaled by `gain`."""
+    layer = nn.Linear(inputs, outputs, bias=False)
     _orthogonal(layer.weight, gain)
     return layer
 
@@ -62,31 +56,38 @@ def _orthogonal(weight: Tensor, gain: float) -> None:
     weight.copy_(nn.init.orthogonal_(start, gain) if gain else start)
 
 
-def spread(inputs: int, outputs: int) -> float:
-    """The gain at which a widening orthogonal map keeps the size of each entry."""
+def widening_gain(inputs: int, outputs: int) -> float:
+    """The gain at which an orthogonal layer with more outputs than inputs preserves the variance."""
     return max(1, outputs / inputs) ** 0.5
 
 
-def previous(module: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
-    """The token shift: the module's input one step earlier, and zeros before the start."""
+def token_shift(module: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
+    """x_(t-1) at each position t, with zeros before the start."""
     return cache.with_past(module, x, 1)[:, :-1] if cache else F.pad(x, (0, 0, 1, -1))
 
 
-class Frame(LanguageModel):
+def lerps(start: Tensor, end: Tensor, weights: Iterable[Tensor]) -> list[Tensor]:
+    """start + μ ⊙ (end - start) for each vector μ of weights."""
+    difference = end - start
+    return [start.addcmul(difference, mu) for mu in weights]
+
+
+class RWKVBase(LanguageModel):
     """A normalised embedding, the blocks, a norm and an untied head. There is no position encoding."""
 
     uses_cache = True
     unlimited_context = True
 
-    def assemble(self, width: int, blocks: Iterable[nn.Module], dropout: float) -> None:
+    def build_layers(self, width: int, blocks: Iterable[nn.Module], dropout: float) -> None:
         require_fraction(dropout=dropout)
         self.embedding = nn.Embedding(self.vocab_size, width)
-        nn.init.uniform_(self.embedding.weight, -1e-4, 1e-4)  # tiny and then normalised, so it moves quickly at first
-        self.input_norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
+        nn.init.uniform_(self.embedding.weight, -1e-4, 1e-4)  # tiny, then normalised, so it learns quickly at first
+        self.input_norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, self.vocab_size, bias=False)
-        _orthogonal(self.head.weight, 0.5 * spread(width, self.vocab_size))
+        _orthogonal(self.head.weight, 0.5 * widening_gain(width, self.vocab_size))
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.dropout(self.input_norm(self.embedding(ids)))
