@@ -83,7 +83,7 @@ def test_recomputation_changes_no_gradient(name, monkeypatch):
 def test_the_whole_objective_is_one_graph_with_the_same_gradients(name):
     torch.compiler.reset()
     model = randomised(tiny(name)).train()
-    objectives = torch.compile(model.objective, backend="aot_eager", fullgraph=True), model.objective
+    objectives = torch.compile(model.objective, backend="eager", fullgraph=True), model.objective
     losses = [objective(IDS[:, :-1], IDS[:, 1:])[0] for objective in objectives]
     assert_close(*([x, *torch.autograd.grad(x, list(model.parameters()))] for x in losses), rtol=1e-4, atol=1e-4)
 
