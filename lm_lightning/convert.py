@@ -1,5 +1,6 @@
-"""Reading the two files that the stand-alone GCLM training script writes."""
+"""Read the two files that the stand-alone GCLM training script writes."""
 
+import logging
 import math
 import pickle
 import re
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm_lightning import storage
 from lm_lightning.errors import UserError, require
 from lm_lightning.models import GCLM
-from lm_lightning.tokenization import ReducedTokenizer, load_tokenizer
+from lm_lightning.tokenization import ReducedTokenizer, load_tokenizer, tokenizer_from_state
 
 __all__ = ["convert"]
+
+log = logging.getLogger(__name__)
 
 OUR_NAMES = {
     "emb.": "embedding.",
@@ -28,11 +32,11 @@ OUR_NAMES = {
     "ff.0.": "up.",
     "ff.2.": "down.",
 }
-"""How the script's names begin, at the top or within a layer, and how ours do."""
+"""Maps the prefix of a name in the script, at the top level or within a layer, to the prefix in `GCLM`."""
 
 
 def convert(model_pt: str | Path, vocab_map_pt: str | Path, *, add_bytes: bool = False) -> GCLM:
-    """The script's model as ours, in eval mode and with its tokenizer. Every size is read from the shapes.
+    """Return the script's model as a `GCLM`, in eval mode, with its tokenizer. Sizes are read from the shapes.
 
     With `add_bytes`, the vocabulary gains untrained ids for the bytes that it lacks, so that it can spell any text.
     """
@@ -59,12 +63,26 @@ def convert(model_pt: str | Path, vocab_map_pt: str | Path, *, add_bytes: bool =
     return model.eval()
 
 
+def with_byte_tokens(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Give a converted checkpoint ids for the bytes that it lacks, to train on any text. Others pass unchanged."""
+    description = checkpoint[storage.KEY]
+    if (description["tokenizer"] or {}).get("add_bytes") is not False:
+        return checkpoint
+    log.info("The converted vocabulary gains untrained ids for the bytes that it lacks, so that it can read any text.")
+    tokenizer = tokenizer_from_state(description["tokenizer"] | {"add_bytes": True})
+    settings = description["settings"] | {"vocab_size": tokenizer.vocab_size}
+    return checkpoint | {
+        storage.KEY: description | {"tokenizer": tokenizer.state(), "settings": settings},
+        "state_dict": grown(checkpoint["state_dict"], tokenizer.vocab_size),
+    }
+
+
 def with_bytes(tokenizer: ReducedTokenizer) -> ReducedTokenizer:
     return ReducedTokenizer(tokenizer.base, tokenizer.used_tokens)
 
 
 def grown(weights: dict[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
-    """New ids get the mean row, and a bias that leaves all of them together at most 1% of any prediction."""
+    """Add rows for new ids. Each gets the mean row, and a bias that keeps their total probability under 1%."""
     known = len(weights["head.bias"])
     for name in "embedding.weight", "head.weight", "head.bias":
         rows = weights[name].float()
@@ -76,7 +94,7 @@ def grown(weights: dict[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
 
 
 def our_weights(script: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The script's tensors, or their gradients, under our names and in our shapes."""
+    """Rename and reshape the script's tensors, or their gradients, to match `GCLM`."""
     weights = {}
     for name, tensor in script.items():
         name = re.sub(r"^(_orig_mod\.|module\.)+", "", name)  # from torch.compile and DataParallel

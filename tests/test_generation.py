@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from lm_lightning import UserError, generate
+from lm_lightning.errors import printable
 from lm_lightning.inference.decoder import Decoder
-from lm_lightning.inference.generation import printable, sample
+from lm_lightning.inference.generation import sample
 from lm_lightning.models import GCLM
 from lm_lightning.tokenization import ReducedTokenizer, load_tokenizer
 

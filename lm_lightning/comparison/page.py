@@ -7,8 +7,8 @@ import jinja2
 from lm_lightning.checkpoint import load
 from lm_lightning.comparison import chart, tables
 from lm_lightning.comparison.scores import AXES, Standing
-from lm_lightning.errors import UserError
-from lm_lightning.inference.generation import generate, printable
+from lm_lightning.errors import UserError, printable
+from lm_lightning.inference.generation import generate
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")  # Okabe and Ito's, mostly
 DASHES = ("none", "6 3", "2 3")

@@ -10,8 +10,7 @@ from lm_lightning import storage
 from lm_lightning.comparison import page, record, scores, tables
 from lm_lightning.comparison.process import fit_apart
 from lm_lightning.comparison.terms import Terms, set_terms
-from lm_lightning.errors import UserError, require, require_positive
-from lm_lightning.inference.generation import printable
+from lm_lightning.errors import UserError, printable, require, require_positive
 from lm_lightning.training.folder import RunFolder
 from lm_lightning.training.signals import Stopped
 

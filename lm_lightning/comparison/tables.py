@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 from lm_lightning.comparison.scores import Standing
-from lm_lightning.inference.generation import printable
+from lm_lightning.errors import printable
 from lm_lightning.training.console import short
 
 # Means over the seeds, by heading.

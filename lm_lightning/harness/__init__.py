@@ -1,4 +1,4 @@
-"""Our models in lm-evaluation-harness, which is the `harness` extra."""
+"""An adapter for lm-evaluation-harness, which the `harness` extra installs."""
 
 from lm_lightning.harness.adapter import HarnessLM
 

@@ -1,4 +1,4 @@
-"""Finding the harness's tasks by name, and saying plainly why one cannot be had."""
+"""Find the harness's tasks by name, with clear errors."""
 
 import difflib
 import logging
@@ -16,7 +16,7 @@ class _Tasks(TaskManager):
     def load(self, task_list: Any) -> Any:
         try:
             return super().load(task_list)
-        except Exception as error:  # a task runs its own templates and functions, and `datasets` beneath them
+        except Exception as error:  # a task runs its own templates and functions, which can raise anything
             reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
             raise UserError(
                 f"cannot load {','.join(task_list)} ({reason}). Check the task's file, and that its data can be reached"
@@ -24,7 +24,7 @@ class _Tasks(TaskManager):
 
 
 def find_tasks(names: list[str], include_path: Path | None) -> TaskManager:
-    """An index with all of these names in it. The harness's thousands of task files are read only if one is needed."""
+    """Return an index that has all of these names. The thousands of built-in tasks are read only when needed."""
     require(names, "--tasks is empty: give names such as lambada_openai,piqa")
     require(include_path is None or include_path.is_dir(), f"--include_path {include_path} is not a folder")
     tasks = _Tasks(include_path=include_path, include_defaults=False)

@@ -1,4 +1,4 @@
-"""Our models in `transformers`. Importing this lets the Auto classes load the folders that `export` writes."""
+"""Export to `transformers`. Importing this package lets the Auto classes load the folders that `export` writes."""
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 

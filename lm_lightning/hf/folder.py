@@ -1,100 +1,159 @@
-"""Writing a model and its tokenizer as a `transformers` folder."""
+"""Write a model and its tokenizer as a `transformers` folder, and check that the folder loads."""
 
-import copy
+import json
 import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import require
 from lm_lightning.hf.model import LmLightningConfig, LmLightningForCausalLM
 from lm_lightning.hf.tokenizer import LmLightningTokenizer
-from lm_lightning.inference.decoder import Decoder, textless_ids
+from lm_lightning.inference.decoder import context_window
+from lm_lightning.inference.tokens import banned_ids, start_id, tokenizer_of
 from lm_lightning.models import LanguageModel, Pretrained
-from lm_lightning.models.pretrained.loading import quietly
-from lm_lightning.tokenization import Tokenizer
+from lm_lightning.models.pretrained.network import is_remote, quietly
+from lm_lightning.tokenization.auto import unpack
 
 log = logging.getLogger(__name__)
 
-Parts = tuple[PreTrainedModel, PreTrainedTokenizerBase, GenerationConfig]
 PROBE = "IT'S the (first) of 1000 words:\n\n    cafe\u0301, 世界.\n"
 
 
 def export(model: LanguageModel, folder: str | Path) -> None:
-    """Write safetensors, config and tokenizer into a new or empty folder. A `Pretrained` keeps its native form."""
-    folder, tokenizer = Path(folder), model.tokenizer
+    """Write the weights, config and tokenizer into a new or empty folder. A `Pretrained` keeps its own class.
+
+    The files are loaded again and compared with the model. If anything fails, the folder is left empty.
+    """
+    folder = Path(folder)
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} already exists and is not an empty folder: remove it, or give another --output",
     )
-    if tokenizer is None:
-        raise UserError("this model has no tokenizer to export: set model.tokenizer")
     with quietly(f"cannot export to {folder}"):
-        network, words, generation = (
-            _native(model, tokenizer) if isinstance(model, Pretrained) else _wrapped(model, tokenizer)
-        )
+        network = model.network if isinstance(model, Pretrained) else _wrap(model)
         folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".partial-", dir=folder) as partial:  # a failure leaves the folder empty
-            for part in network, words, generation:
-                part.save_pretrained(partial)
-            mode = Path(partial, "config.json").stat().st_mode  # safetensors would be readable by their owner alone
-            for file in list(Path(partial).iterdir()):
-                file.rename(folder / file.name).chmod(mode)
-        automatic = _auto_tokenizer_agrees(folder, words)
+        with TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+            partial = Path(name)
+            _write_model(model, network, partial)
+            tokenizer = _write_tokenizer(model, partial)
+            _check_model(model, network, partial)
+            automatic = _auto_tokenizer_agrees(tokenizer, partial)
+            mode = (partial / "config.json").stat().st_mode  # safetensors files are readable only by their owner
+            for file in list(partial.iterdir()):
+                if file.is_file():
+                    file.chmod(mode)
+                file.rename(folder / file.name)
 
-    loader = "AutoTokenizer"
+    ours = isinstance(tokenizer, LmLightningTokenizer)
+    loader = "transformers.AutoTokenizer"
     if not automatic:
-        loader = "LmLightningTokenizer" if isinstance(words, LmLightningTokenizer) else "PreTrainedTokenizerFast"
+        loader = "lm_lightning.hf.LmLightningTokenizer" if ours else "transformers.PreTrainedTokenizerFast"
         log.warning(
             f"AutoTokenizer gives every {network.config.model_type} model the same kind of tokenizer, and "
             f"would give this one wrong ids: load it with {loader}"
         )
-    log.info(f"Wrote {folder}. To load it:\n\n{_instructions(model, folder, loader, words)}")
+    option = ""
+    if isinstance(model, Pretrained):
+        option = ", trust_remote_code=True" if is_remote(network) else ""
+    elif not model.class_path.startswith("lm_lightning.models."):
+        option = f", model={model.class_path!r}"
+    hint = " (--dtype bfloat16 halves its size)" if network.dtype == torch.float32 else ""
+    log.info(
+        f"Wrote and checked {folder}, in {str(network.dtype).removeprefix('torch.')}{hint}. To load it:\n\n"
+        f"    import {'lm_lightning.hf, ' if ours else ''}transformers\n"
+        f"    model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r}{option})\n"
+        f"    tokenizer = {loader}.from_pretrained({str(folder)!r})"
+    )
 
 
-def _auto_tokenizer_agrees(folder: Path, words: PreTrainedTokenizerBase) -> bool:
-    """For some families the library goes by the model's type, and not by the class that the folder names."""
+def _wrap(model: LanguageModel) -> LmLightningForCausalLM:
+    config = LmLightningConfig(
+        description={key: value for key, value in model.description().items() if key != "tokenizer"},
+        vocab_size=model.vocab_size,
+        max_position_embeddings=context_window(model),
+        eos_token_id=tokenizer_of(model).eos_id,
+        pad_token_id=tokenizer_of(model).eos_id,
+    )
+    return LmLightningForCausalLM(config, model)
+
+
+def _write_model(model: LanguageModel, network: Any, folder: Path) -> None:
+    generation = original = network.generation_config
+    if not (isinstance(model, Pretrained) and model.has_own_tokenizer):
+        eos = tokenizer_of(model).eos_id
+        generation = GenerationConfig(
+            bos_token_id=None if eos is None else start_id(model),
+            eos_token_id=eos,
+            pad_token_id=eos,
+            suppress_tokens=banned_ids(model) or None,
+        )
+    # `save_pretrained` refuses generation configs that published models have, such as a temperature with no do_sample.
+    network.generation_config = GenerationConfig()
+    try:
+        network.save_pretrained(folder)
+    finally:
+        network.generation_config = original
+    generation.to_json_file(folder / "generation_config.json")
+
+
+def _write_tokenizer(model: LanguageModel, folder: Path) -> Any:
+    """Write the tokenizer's files, and return it as a `transformers` object."""
+    ours = tokenizer_of(model)
+    tokenizer = ours.as_transformers if isinstance(model, Pretrained) else None
+    if tokenizer is None:
+        tokenizer = LmLightningTokenizer(ours)
+    tokenizer.save_pretrained(folder)
+    if ours.archive and isinstance(model, Pretrained):
+        unpack(ours.archive, folder)  # for tokenizer.model, which `save_pretrained` leaves out
+
+    # Use the spellings that transformers 4 also accepts, because llama.cpp's converter pins that version.
+    file = folder / "tokenizer_config.json"
+    config = json.loads(file.read_bytes())
+    if config["tokenizer_class"] == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    file.write_text(json.dumps(config, indent=2) + "\n")
+    return tokenizer
+
+
+@torch.no_grad()
+def _check_model(model: LanguageModel, network: Any, folder: Path) -> None:
+    """Load the folder, and require the model's own weights and logits."""
+    options = {"trust_remote_code": is_remote(network)} if isinstance(model, Pretrained) else {"model": type(model)}
+    loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    written = loaded.state_dict()
+    for name, tensor in network.state_dict().items():
+        require(
+            name not in report["missing_keys"] and torch.equal(written[name].to(tensor), tensor),
+            f"the exported folder does not load with the model's own {name}, so it was removed",
+        )
+    ids = torch.arange(min(model.seq_len, 8))[None] % model.vocab_size
+    training = model.training
+    expected = model.eval()(ids.to(model.device)).float().cpu()
+    model.train(training)
+    require(
+        not expected.softmax(-1).isnan().any(),
+        f"the model's logits are not finite in {network.dtype}: its training diverged, or it needs a wider --dtype",
+    )
+    found = loaded(input_ids=ids).logits.float()
+    rounding = 1e-3 if network.dtype == torch.float32 else 0.25  # 16-bit kernels differ between devices
+    require(
+        (found.softmax(-1) - expected.softmax(-1)).abs().sum(-1).mean() < rounding,
+        "the exported folder loads, but does not predict what the model does, so it was removed",
+    )
+
+
+def _auto_tokenizer_agrees(tokenizer: Any, folder: Path) -> bool:
+    """For some families, AutoTokenizer picks the class by the model's type and ignores the one that is named."""
     try:
         found = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except ValueError:
         return False
-    if isinstance(words, LmLightningTokenizer):
+    if isinstance(tokenizer, LmLightningTokenizer):
         return isinstance(found, LmLightningTokenizer)
-    return found.encode(PROBE, add_special_tokens=False) == words.encode(PROBE, add_special_tokens=False)
-
-
-def _instructions(model: LanguageModel, folder: Path, loader: str, words: PreTrainedTokenizerBase) -> str:
-    stock = isinstance(model, Pretrained) or model.class_path.startswith("lm_lightning.models.")
-    named = "" if stock else f", model={model.class_path!r}"
-    module = "lm_lightning.hf" if loader == "LmLightningTokenizer" else "transformers"
-    return (
-        f"    import {'lm_lightning.hf, ' if isinstance(words, LmLightningTokenizer) else ''}transformers\n"
-        f"    model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r}{named})\n"
-        f"    tokenizer = {module}.{loader}.from_pretrained({str(folder)!r})"
-    )
-
-
-def _native(model: Pretrained, tokenizer: Tokenizer) -> Parts:
-    generation = copy.deepcopy(model.network.generation_config)
-    stops = generation.eos_token_id
-    if tokenizer.eos_id not in (stops if isinstance(stops, list) else [stops]):  # trained here with another tokenizer
-        generation = _generation_config(model, tokenizer)
-    return model.network, tokenizer.as_transformers or LmLightningTokenizer(tokenizer), generation
-
-
-def _wrapped(model: LanguageModel, tokenizer: Tokenizer) -> Parts:
-    config = LmLightningConfig(
-        description={key: value for key, value in model.description().items() if key != "tokenizer"},
-        vocab_size=model.vocab_size,
-        max_position_embeddings=Decoder(model).window,
-        eos_token_id=tokenizer.eos_id,
-        pad_token_id=tokenizer.eos_id,
-    )
-    return LmLightningForCausalLM(config, model), LmLightningTokenizer(tokenizer), _generation_config(model, tokenizer)
-
-
-def _generation_config(model: LanguageModel, tokenizer: Tokenizer) -> GenerationConfig:
-    """The separator starts an empty prompt, ends a text and pads a batch."""
-    roles = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], tokenizer.eos_id)
-    return GenerationConfig(suppress_tokens=textless_ids(tokenizer, model.vocab_size) or None, **roles)
+    return found.encode(PROBE) == tokenizer.encode(PROBE)

@@ -1,4 +1,4 @@
-"""Any `LanguageModel` behind the interface of a `transformers` causal model."""
+"""Wraps any `LanguageModel` as a `transformers` causal model."""
 
 from typing import Any
 
@@ -11,12 +11,13 @@ from transformers.modeling_outputs import CausalLMOutput
 from lm_lightning import storage
 from lm_lightning.checkpoint import rebuild
 from lm_lightning.errors import require
-from lm_lightning.inference.decoder import BatchDecoder, Decoder
+from lm_lightning.inference.decoder import BatchDecoder, context_window
 from lm_lightning.models import LanguageModel
+from lm_lightning.models.pretrained.network import tied_names
 
 
 class LmLightningConfig(PreTrainedConfig):
-    """`description` is a checkpoint's, less the tokenizer. The other values are there for tools to read."""
+    """`description` is the checkpoint's description without the tokenizer. The other values are for tools to read."""
 
     model_type = "lm_lightning"
 
@@ -26,7 +27,7 @@ class LmLightningConfig(PreTrainedConfig):
     eos_token_id: int | None = None
     pad_token_id: int | None = None
     tie_word_embeddings: bool = True  # lets the library tie whatever the model itself ties
-    use_cache: bool = False  # the library's cache; `generate` keeps the model's own
+    use_cache: bool = False  # turns off the library's cache; `generate` uses the model's own
 
 
 class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
@@ -34,7 +35,7 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
 
     Args:
         config: Which model to build.
-        model: Your own class or its dotted name, without which only this package's are built; or a finished model.
+        model: A built model, or your own class or its dotted name. Without it, only this package's classes load.
     """
 
     config_class = LmLightningConfig
@@ -54,18 +55,21 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
             with torch.device("cpu"):  # the library builds on the meta device, where a constructor cannot compute
                 model = rebuild(description | {"tokenizer": None}, model)
         self.model = model
-        self._tied_weights_keys = _tied_names(self)
+        self._tied_weights_keys = tied_names(self)
         self._constants = dict(self.named_non_persistent_buffers())
         self.post_init()
 
     def initialize_weights(self) -> None:
-        """The constructor has done it. But loading empties the buffers that no file holds, and leaves them to this."""
+        """Restore the non-persistent buffers, which loading empties. The constructor has initialised the rest."""
         for name, value in self._constants.items():
             self.get_buffer(name).copy_(value)
 
     @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        result: Any = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, *, model: Any = None, output_loading_info: bool = False, **kwargs: Any
+    ) -> Any:
+        # As a keyword, `model` would also end up in the generation config.
+        result: Any = super().from_pretrained(pretrained_model_name_or_path, model, output_loading_info=True, **kwargs)
         loaded, info = result
         wrong = sorted(map(str, {*info["missing_keys"], *info["unexpected_keys"], *info["mismatched_keys"]}))
         require(not wrong, f"the folder's weights do not fit {type(loaded.model).__name__}: {', '.join(wrong[:3])}")
@@ -83,7 +87,7 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         return_dict: bool | None = None,
     ) -> CausalLMOutput | tuple[Tensor, ...]:
-        """Logits as if each row had only its unmasked tokens. With `decoders`, only those of the next token."""
+        """Compute logits as if each row had only its unmasked tokens. With `decoders`, only the next token's."""
         real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         if decoders is not None:
             return CausalLMOutput(logits=self._next_logits(input_ids, real, decoders)[:, None])
@@ -104,7 +108,7 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
         rows, logits = [], []
         for amount in padding.unique().tolist():
             group = (padding == amount).nonzero()[:, 0]
-            decoder = decoders.setdefault(amount, BatchDecoder(self.model, Decoder(self.model).window))
+            decoder = decoders.setdefault(amount, BatchDecoder(self.model, context_window(self.model)))
             logits.append(decoder.next_logits(ids[group][real[group]].view(len(group), -1)))
             rows.append(group)
         return torch.cat(logits)[torch.cat(rows).argsort()]
@@ -114,10 +118,3 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, *_: Any, **kwargs: Any) -> dict[str, Any]:
         return {"input_ids": input_ids, "attention_mask": kwargs.get("attention_mask"), "decoders": kwargs["decoders"]}
-
-
-def _tied_names(module: nn.Module) -> dict[str, str]:
-    """From each later name of a shared tensor to its first."""
-    first: dict[int, str] = {}
-    names = {name: first.setdefault(id(tensor), name) for name, tensor in module.state_dict(keep_vars=True).items()}
-    return {name: source for name, source in names.items() if name != source}

@@ -1,52 +1,118 @@
-"""Next-token logits at the cost of the new tokens alone, also past the end of a model's window."""
+"""Next-token logits for a growing sequence, from the model's cache."""
 
-import numpy as np
+import sys
+import threading
+from collections.abc import Generator
+from queue import SimpleQueue
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from lm_lightning.models import Cache, LanguageModel
-from lm_lightning.tokenization import Tokenizer
+from lm_lightning.models import Cache, LanguageModel, Pretrained
+
+# Our sampler chooses each token, so these settings of a model's generation_config.json are turned off.
+SEARCH_OFF = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1} | dict.fromkeys(
+    ["temperature", "top_k", "top_p", "penalty_alpha", "prompt_lookup_num_tokens", "stop_strings", "max_time"]
+)
+
+
+def context_window(model: LanguageModel) -> int | None:
+    """The most tokens that the model reads at once while it decodes, or None if there is no limit."""
+    return model.max_len if model.unlimited_context else min(model.max_len or model.seq_len, model.seq_len)
 
 
 class BatchDecoder:
-    """The next-token logits of rows of one length. Rows that extend those of the last call cost only their new tokens.
+    """Computes next-token logits for rows of equal length. Rows that extend the last call's cost only the new tokens.
 
-    Past the window, the oldest tokens are dropped a quarter of a window at a time. Where that happens depends on the
-    length alone, so a row's logits are the same in any batch and after any earlier call.
+    Past the window, the oldest tokens are dropped a quarter of a window at a time. The cut depends only on the length,
+    so a row gets the same logits in any batch and after any earlier call.
+
+    Args:
+        model: The model, in eval mode.
+        window: The most tokens that it reads at once.
+        steps: The expected number of calls. `transformers` sizes a static cache by it.
     """
 
-    def __init__(self, model: LanguageModel, window: int | None) -> None:
-        self.model, self.window = model, window
+    def __init__(self, model: LanguageModel, window: int | None, steps: int = 256) -> None:
+        self.model, self.window, self.steps = model, window, steps
         self.seen = torch.empty(0, 0)
         self.cache: Cache | None = None
+        self.running: Generator[Tensor, Tensor, None] | None = None
 
     @torch.no_grad()
     def next_logits(self, ids: Tensor) -> Tensor:
-        """(batch, time) ids, from the first token on, to (batch, vocab) logits."""
+        """Map (batch, time) ids, from the first token on, to (batch, vocab) logits."""
         if self.window and (excess := ids.shape[1] - self.window) > 0:
-            ids = ids[:, excess + -excess % (self.window // 4 + 1) :]
+            stride = self.window // 4 + 1
+            ids = ids[:, excess + -excess % stride :]
         known = self.seen.shape[1]
-        if not (self.cache and known < ids.shape[1] and torch.equal(ids[:, :known], self.seen)):
-            known, self.cache = 0, Cache() if self.model.uses_cache else None
+        extends = known < ids.shape[1] and torch.equal(ids[:, :known], self.seen)
         self.seen = ids.clone()
+
+        if isinstance(self.model, Pretrained):
+            if self.running and extends and ids.shape[1] == known + 1:
+                return self.running.send(ids[:, -1:])
+            self.running = _transformers_logits(self.model.network, self.seen, self.steps)
+            return next(self.running)
+
+        if not (self.cache and extends):
+            known, self.cache = 0, Cache() if self.model.uses_cache else None
         return self.model.logits(self.model.features(ids[:, known:], self.cache).hidden[:, -1:])[:, 0]
 
 
 class Decoder:
-    """One sequence, fed a piece at a time."""
+    """Decodes one sequence, which is given a few tokens at a time."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self.window = model.max_len if model.unlimited_context else min(model.max_len or model.seq_len, model.seq_len)
-        self.rows = BatchDecoder(model, self.window)
+    def __init__(self, model: LanguageModel, steps: int = 256) -> None:
+        self.rows = BatchDecoder(model, context_window(model), steps)
         self.ids = torch.empty(1, 0, dtype=torch.long, device=model.device)
 
     def next_logits(self, new: list[int]) -> Tensor:
-        """The float32 logits, on the CPU, of the token after `new`."""
+        """Append `new`, and return the next token's logits in float32 on the CPU."""
         self.ids = torch.cat([self.ids, self.ids.new_tensor([new])], 1)
         return self.rows.next_logits(self.ids)[0].float().cpu()
 
 
-def textless_ids(tokenizer: Tokenizer, vocab_size: int) -> list[int]:
-    """What a model must not generate: padding, special and unassigned ids, other than the separator."""
-    empty = np.flatnonzero(tokenizer.byte_lengths == 0).tolist()
-    return [token for token in empty if token != tokenizer.eos_id] + list(range(tokenizer.vocab_size, vocab_size))
+def _transformers_logits(network: Any, ids: Tensor, steps: int) -> Generator[Tensor, Tensor, None]:
+    """Run the family's own `generate` a step at a time: yield its logits, and be sent the (batch, 1) chosen ids.
+
+    Only `generate` knows each family's cache and positions. It cannot pause, so it runs in a thread that waits inside
+    a logits processor. The two threads take turns, and closing this generator ends the other one.
+    """
+    results: SimpleQueue[Tensor | Exception] = SimpleQueue()
+    choices: SimpleQueue[Tensor | None] = SimpleQueue()
+    device = ids.device.type
+    autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+    inference = torch.is_inference_mode_enabled()
+    options = SEARCH_OFF | {"max_length": None, "max_new_tokens": steps, "return_dict_in_generate": False}
+    if len(ids) > 1:  # `generate` would replace the tokens of a row after its end token
+        options["eos_token_id"] = None
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        results.put(logits)
+        if (chosen := choices.get()) is None:
+            raise EOFError
+        return torch.full_like(logits, -torch.inf).scatter(1, chosen, 0)
+
+    def run(ids: Tensor) -> None:
+        try:
+            with torch.inference_mode(inference), autocast:  # each thread has its own
+                while True:
+                    mask = torch.ones_like(ids)
+                    ids = network.generate(
+                        ids, attention_mask=mask, logits_processor=[choose], synced_gpus=False, **options
+                    )
+        except Exception as error:
+            results.put(error)
+
+    thread = threading.Thread(target=run, args=[ids], daemon=True)
+    thread.start()
+    try:
+        while isinstance(result := results.get(), Tensor):
+            choices.put((yield result))
+        raise result
+    finally:
+        if not sys.is_finalizing():
+            choices.put(None)
+            thread.join()

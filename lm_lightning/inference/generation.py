@@ -1,13 +1,14 @@
-"""Sampling text from any model."""
+"""Sample text from any model."""
 
+import math
 from collections.abc import Iterator
-from itertools import islice, takewhile
 
 import torch
 from torch import Tensor
 
-from lm_lightning.errors import UserError, require, require_positive
-from lm_lightning.inference.decoder import Decoder, textless_ids
+from lm_lightning.errors import require, require_positive
+from lm_lightning.inference.decoder import Decoder
+from lm_lightning.inference.tokens import banned_ids, prompt_ids, start_id, stop_ids, tokenizer_of
 from lm_lightning.models import LanguageModel
 
 
@@ -21,37 +22,34 @@ def generate(
     top_p: float = 1.0,
     seed: int | None = None,
 ) -> Iterator[str]:
-    """Continue a prompt, piece by piece in whole characters, until the document separator or `max_new_tokens`.
+    """Continue a prompt until an end token or `max_new_tokens`. The text is yielded in pieces of whole characters.
 
-    Temperature 0 is greedy. torch's global random state is left alone, so a sample does not disturb training.
+    Temperature 0 is greedy. Sampling does not use torch's global random state, so it does not affect training.
     """
-    require(temperature >= 0, f"temperature cannot be negative, and is {temperature}")
+    require(0 <= temperature < math.inf, f"temperature must be a finite number, 0 or more, not {temperature}")
+    require(seed is None or -(2**63) <= seed < 2**64, f"seed must fit in 64 bits, and {seed} does not")
     require(0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}")
     require_positive(max_new_tokens=max_new_tokens, top_k=top_k)
-    tokenizer = model.tokenizer
-    if tokenizer is None:
-        raise UserError("this model has no tokenizer: set model.tokenizer, or train it on one of the corpora")
-    ids = tokenizer.encode(prompt)
-    if not ids:
-        if tokenizer.eos_id is None:
-            raise UserError(f"the tokenizer {tokenizer.name} has no separator to start from: give a prompt")
-        ids = [tokenizer.eos_id]
-
-    banned = torch.tensor(textless_ids(tokenizer, model.vocab_size), dtype=torch.long)
+    ids = prompt_ids(model, prompt) or [start_id(model)]
+    stops, banned = stop_ids(model), torch.tensor(banned_ids(model), dtype=torch.long)
     generator = torch.Generator()
     generator.seed() if seed is None else generator.manual_seed(seed)
 
     def tokens() -> Iterator[int]:
-        decoder, new = Decoder(model), ids
-        while True:
+        decoder, new = Decoder(model, max_new_tokens), ids
+        for _ in range(max_new_tokens):
             logits = decoder.next_logits(new).index_fill(0, banned, -torch.inf)
-            new = [sample(logits, temperature, top_k, top_p, generator)]
-            yield new[0]
+            token = sample(logits, temperature, top_k, top_p, generator)
+            if token in stops:
+                return
+            yield token
+            new = [token]
 
-    return tokenizer.decode_stream(takewhile(lambda token: token != tokenizer.eos_id, islice(tokens(), max_new_tokens)))
+    return tokenizer_of(model).decode_stream(tokens())
 
 
 def sample(logits: Tensor, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator) -> int:
+    """Draw one token from (vocab,) logits."""
     require(logits.max().isfinite(), "the model's logits are not finite: its training has diverged")
     if temperature == 0:
         return int(logits.argmax())
@@ -64,8 +62,3 @@ def sample(logits: Tensor, temperature: float, top_k: int | None, top_p: float, 
     draw = torch.rand((), generator=generator, dtype=torch.float64) * cumulative[-1]
     choice = int(torch.searchsorted(cumulative, draw, right=True))
     return choice if ids is None else int(ids[choice])
-
-
-def printable(text: str) -> str:
-    """Generated text may hold control characters, which a terminal would obey."""
-    return "".join(c if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f") else "\ufffd" for c in text)

@@ -10,13 +10,13 @@ from torch import Tensor
 from lm_lightning.optim.gradients import local, shard_like, whole_like
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-STACK_ELEMENTS = 2**25  # bounds a step's extra memory, a few copies of a stack, which is never sharded
+STACK_ELEMENTS = 2**25  # limits a step's extra memory, which is a few unsharded copies of one stack
 
 
 def orthogonalize(x: Tensor, steps: int = 5) -> Tensor:
     """Push the singular values of each matrix in (count, rows, columns) towards 1, by Newton-Schulz iteration.
 
-    Runs in float32 on a CPU, where bfloat16 products are several times slower without native support.
+    Runs in float32 on a CPU, where bfloat16 matmuls are several times slower without native support.
     """
     if x.shape[1] > x.shape[2]:
         return orthogonalize(x.mT, steps).mT
@@ -33,7 +33,7 @@ def orthogonalize(x: Tensor, steps: int = 5) -> Tensor:
 
 
 def _orthogonalize_wide(x: Tensor, steps: int) -> Tensor:
-    """The same iteration on the small Gram matrix alone: each step is x <- P x, so gram <- P gram P."""
+    """Run the same iteration on the small Gram matrix: each step is x <- P x, so gram <- P gram P."""
     a, b, c = NEWTON_SCHULZ
     gram = product = x @ x.mT
     for step in range(steps):
@@ -46,9 +46,10 @@ def _orthogonalize_wide(x: Tensor, steps: int) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    """Groups that have a `momentum` take Muon's update; a stack of matrices is orthogonalised one by one.
+    """Applies Muon to the groups that have a `momentum`, and AdamW to the others.
 
-    Lightning counts a step per optimiser, so two of them would halve the run.
+    It is one optimiser because Lightning counts a step for each optimiser, so two would halve the run.
+    A stack of matrices, such as a layer's experts, is orthogonalised one matrix at a time.
     """
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -68,22 +69,25 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def _muon_step(self, group: dict[str, Any]) -> None:
         by_shape = defaultdict(list)
-        for parameter in group["params"]:
+        layouts = group.get("transposed") or [False] * len(group["params"])  # older checkpoints have no such key
+        for parameter, transposed in zip(group["params"], layouts, strict=True):
             if parameter.grad is not None:
-                by_shape[parameter.shape].append(parameter)
+                by_shape[parameter.shape, transposed].append(parameter)
                 if not self.state[parameter]:  # Adam's loader expects a step count in every state
                     self.state[parameter].update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))
-        # `found_inf` is how a fused optimiser is told, on the device, to skip a step.
+        # A fused optimiser skips its step when the tensor `found_inf` is 1, which needs no sync with the host.
         active = 1 - getattr(self, "found_inf", torch.zeros(()))
-        for shape, parameters in by_shape.items():
+        for (shape, transposed), parameters in by_shape.items():
             count = max(1, STACK_ELEMENTS // shape.numel())
             for start in range(0, len(parameters), count):
-                self._update(parameters[start : start + count], group, active)
+                self._update(parameters[start : start + count], group, active, transposed)
 
-    def _update(self, parameters: list[Tensor], group: dict[str, Any], active: Tensor) -> None:
-        """Parameters of one shape go as a stack, so that a GPU gets a few large jobs."""
-        first, momenta = parameters[0], [local(self.state[parameter]["momentum"]) for parameter in parameters]
-        grads, momentum = torch.stack([local(p.grad) for p in parameters]).nan_to_num_(0, 0, 0), torch.stack(momenta)
+    def _update(self, parameters: list[Tensor], group: dict[str, Any], active: Tensor, transposed: bool) -> None:
+        """Update parameters of one shape as a stack, so that a GPU runs a few large kernels."""
+        first = parameters[0]
+        momenta = [local(self.state[parameter]["momentum"]) for parameter in parameters]
+        grads = torch.stack([local(parameter.grad) for parameter in parameters]).nan_to_num_(0, 0, 0)
+        momentum = torch.stack(momenta)
         momentum.add_((grads - momentum).mul_((1 - group["momentum"]) * active))
         torch._foreach_copy_(momenta, momentum.unbind())
         nesterov = torch.stack([whole_like(part, first) for part in grads.lerp_(momentum, group["momentum"])])
@@ -96,4 +100,5 @@ class Muon(torch.optim.AdamW):
         if group["weight_decay"]:
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"] * active)
         parts = [local(shard_like(update, first)) for update in nesterov.copy_(updates.reshape(nesterov.shape))]
-        torch._foreach_sub_(weights, parts, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+        outputs_per_input = columns / rows if transposed else rows / columns
+        torch._foreach_sub_(weights, parts, alpha=group["lr"] * max(1, outputs_per_input) ** 0.5)

@@ -58,6 +58,10 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         self.tokens = self._read_tokens()
         self.vocab_size = len(self.tokens[:model_vocab_size])  # Gemma 3 has one more special token than its model
         self._warned = False
+        require(
+            self._backend.get_vocab_size(with_added_tokens=False) <= self.vocab_size,
+            f"the tokenizer in {name} has {len(self.tokens)} ids, and does not fit its model's {model_vocab_size}",
+        )
 
     def state(self) -> dict[str, Any]:
         keys = ("name", "definition", "eos_id", "extras", "bos_id", "archive", "model_vocab_size")

@@ -11,7 +11,7 @@ import lightning as L
 from tqdm import tqdm
 
 from lm_lightning.data import Corpus
-from lm_lightning.inference.generation import printable
+from lm_lightning.errors import printable
 from lm_lightning.models import LanguageModel
 from lm_lightning.training import hardware
 from lm_lightning.training.folder import RunFolder

@@ -15,7 +15,8 @@ from lm_lightning import UserError, generate, load, storage
 from lm_lightning.__main__ import run
 from lm_lightning.checkpoint import save
 from lm_lightning.models import Cache, Pretrained
-from lm_lightning.models.pretrained import loading
+from lm_lightning.models.pretrained import model as pretrained
+from lm_lightning.models.pretrained import network as loading
 from tests.models.tiny import LLAMA, tiny
 
 OLMOE = LLAMA | {"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.05}
@@ -123,7 +124,8 @@ def test_the_router_loss_is_trained_on_and_kept_out_of_the_nats(recompute):
     model.accelerate(torch.device("cpu"))
     inputs, targets = IDS[:, :-1], IDS[:, 1:]
     total, nats, means = model.objective(inputs, targets)
-    assert_close(means["router_loss"], model.network(inputs, output_router_logits=True).aux_loss)
+    each = [model.network(row[None], output_router_logits=True).aux_loss for row in inputs]
+    assert_close(means["router_loss"], sum(each) / 2)
     assert_close(total, nats.sum() + 0.05 * targets.numel() * means["router_loss"])
     assert_close(nats, nn.functional.cross_entropy(model(inputs).mT, targets, reduction="none"))
 
@@ -241,13 +243,13 @@ def test_remote_code_runs_only_when_the_user_asks(folder, monkeypatch):
 def test_a_checkpoint_cannot_ask_for_a_kernel_or_reach_the_hub(monkeypatch):
     settings = tiny("Pretrained").settings() | {"name": "some/model", "attn_implementation": "some/kernel"}
     settings["config"] |= {"attn_implementation": "some/kernel", "experts_implementation": "some/kernel"}
-    plain, seen = loading.fresh_model, []
+    plain, seen = pretrained.fresh_model, []
 
     def watched(config, **options):
         seen.append((hub.is_offline_mode(), config._attn_implementation, config._experts_implementation))
         return plain(config, **options)
 
-    monkeypatch.setattr(loading, "fresh_model", watched)
+    monkeypatch.setattr(pretrained, "fresh_model", watched)
     monkeypatch.setattr(loading, "hub_file", lambda *_: pytest.fail("the name was looked up"))
     assert Pretrained.from_settings(settings).network.config._attn_implementation == "sdpa"
     assert seen == [(True, None, None)]

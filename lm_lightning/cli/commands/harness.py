@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 from pathlib import Path
-from unittest import mock
 
 from lm_lightning.errors import UserError, import_extra, require, require_positive
 
@@ -29,9 +28,10 @@ def main(argv: list[str]) -> None:
     require(not (args.name and args.model), "--model names the class of a checkpoint: leave it out with --model.name")
     require(not (args.output and args.output.exists()), f"{args.output} already exists: give another --output")
 
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` calls home even for a local file
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # else `datasets` reports even a local file to its server
     lm_eval = import_extra("lm_eval", "harness")
     import torch
+    from lm_eval import evaluator
     from lm_eval.loggers.utils import get_commit_from_path
     from lm_eval.utils import handle_non_serializable, make_table
 
@@ -47,18 +47,18 @@ def main(argv: list[str]) -> None:
         raise UserError(f"cannot move the model to --device {args.device}: {str(error).splitlines()[0]}") from error
     adapter = HarnessLM(model, args.batch_size, args.max_length)
     names = [name.strip() for name in args.tasks.split(",") if name.strip()]
-    # The harness asks git for the commit, which prints "fatal:" outside a repository. This is its own quiet way.
-    with mock.patch("lm_eval.evaluator.get_git_commit_hash", lambda: get_commit_from_path(Path.cwd())):
-        results = lm_eval.simple_evaluate(
-            adapter,
-            tasks=names,
-            task_manager=find_tasks(names, args.include_path),
-            num_fewshot=args.num_fewshot,
-            limit=args.limit,
-            batch_size=args.batch_size,
-            device=str(model.device),
-            log_samples=False,
-        )
+    # The harness runs git for the commit, which prints "fatal:" outside a repository. Use its own quiet fallback.
+    evaluator.get_git_commit_hash = lambda: get_commit_from_path(Path.cwd())
+    results = lm_eval.simple_evaluate(
+        adapter,
+        tasks=names,
+        task_manager=find_tasks(names, args.include_path),
+        num_fewshot=args.num_fewshot,
+        limit=args.limit,
+        batch_size=args.batch_size,
+        device=str(model.device),
+        log_samples=False,
+    )
     print(make_table(results))
     if args.output:
         results["config"] |= {"model": args.ckpt_path or args.name, "max_length": adapter.max_length}

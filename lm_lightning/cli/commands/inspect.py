@@ -11,8 +11,7 @@ from jsonargparse import Namespace
 from lm_lightning import storage
 from lm_lightning.cli import building, options
 from lm_lightning.data import Corpus, survey
-from lm_lightning.errors import require
-from lm_lightning.inference.generation import printable
+from lm_lightning.errors import printable, require
 
 NAMED_FILES = 5
 SAMPLE_CHARS = 300

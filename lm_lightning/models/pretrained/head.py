@@ -1,4 +1,4 @@
-"""Parting a `transformers` model from its output layer, so that the loss can be taken in chunks."""
+"""Separate a `transformers` model from its head, so that the loss can be computed in chunks."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ TINY, HUGE = 2.0**-14, 2.0**40
 
 
 def run_to_head(network: nn.Module, head: nn.Module, ids: Tensor, **options: Any) -> tuple[Tensor, Any]:
-    """Run the model's own forward pass, but give the head no rows. Returns what the head would read, and the output."""
+    """Run the model's forward pass with an empty input to the head. Return the head's real input, and the output."""
     states = []
 
     def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
@@ -24,9 +24,10 @@ def run_to_head(network: nn.Module, head: nn.Module, ids: Tensor, **options: Any
 
 @torch.no_grad()
 def scale_and_cap(network: nn.Module, head: nn.Module | None, ids: Tensor) -> tuple[float, float | None] | None:
-    """(s, c) if the model's logits are c tanh(s x / c) of its head's output x, with None for no cap; else None.
+    """Find out what the model does to its head's output x. Return (s, c) if the logits are c tanh(s x / c).
 
-    The head's output is replaced by known values. Real ones would not do: a fresh model's are too small to be capped.
+    c is None if there is no cap, and the result is None if the logits are anything else. The probe replaces x with
+    known values, because a fresh model's own are too small to reach the cap.
     """
     if not isinstance(head, nn.Linear):
         return None

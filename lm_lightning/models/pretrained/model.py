@@ -1,24 +1,38 @@
-"""A `transformers` model behind the `LanguageModel` contract."""
+"""Wraps a `transformers` model as a `LanguageModel`."""
 
 import inspect
 import json
 import logging
+import sys
 from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
 
+from lm_lightning import storage
 from lm_lightning.errors import require
 from lm_lightning.models.base import Features, LanguageModel
 from lm_lightning.models.cache import Cache
-from lm_lightning.models.pretrained import loading
 from lm_lightning.models.pretrained.head import run_to_head, scale_and_cap
-from lm_lightning.tokenization import Tokenizer, load_tokenizer
+from lm_lightning.models.pretrained.network import (
+    fresh_model,
+    inert,
+    is_remote,
+    offline,
+    quietly,
+    read_config,
+    tied_names,
+    trained_model,
+)
+from lm_lightning.models.pretrained.parameters import RULES, group_of, is_transposed
+from lm_lightning.tokenization import Tokenizer
+from lm_lightning.tokenization.loading import load_model_tokenizer
 
 log = logging.getLogger(__name__)
 
 DEFAULT_NAME = "HuggingFaceTB/SmolLM2-135M"
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+FLOAT32_BUFFERS = ("inv_freq", "e_score_correction_bias")  # rotary frequencies, and the biases that balance experts
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 
@@ -26,17 +40,19 @@ class Pretrained(LanguageModel):
     """Any Hugging Face causal language model. The `transformers` module is `network`.
 
     Args:
-        vocab_size: Number of token ids. Trained weights keep their own, which must not be fewer.
-        seq_len: Length of the training windows; 1024, or the model's context if that is less, if not given.
+        vocab_size: Number of token ids. Trained weights keep their own number, which must be at least this.
+        seq_len: Length of the training windows. The default is 1024, or the model's context if that is shorter.
         name: A Hub id or a folder; null builds fresh weights from `config` alone.
         config: Changes to the model's Hugging Face config. With no name, a whole config with its `model_type`.
         fresh_weights: Take only the architecture of `name`: random weights, and the corpus's tokenizer.
         dtype: The type of the weights. For training keep float32, and set the trainer's precision.
-        attn_implementation: `sdpa`, `eager`, `flash_attention_2`...; the library's choice if not given.
+        attn_implementation: `sdpa`, `eager`, `flash_attention_2`...; by default, `transformers` chooses.
         trust_remote_code: Run the Python files that come with `name`.
     """
 
     has_weights = True  # unless they are fresh
+    rules = RULES
+    """The version of the training rules. A resumed run keeps the version that it started with."""
 
     def __init__(
         self,
@@ -51,28 +67,31 @@ class Pretrained(LanguageModel):
         **kwargs: Any,
     ) -> None:
         require(dtype in get_args(Dtype), f"dtype is one of {', '.join(get_args(Dtype))}, not {dtype}")
-        design = loading.read_config(name, config or {}, trust_remote_code)
-        text, trained = design.get_text_config(), bool(name) and not fresh_weights
+        hf_config = read_config(name, config or {}, trust_remote_code)
+        text, trained = hf_config.get_text_config(), bool(name) and not fresh_weights
         if not trained and vocab_size not in (None, text.vocab_size):
-            # Its special ids belong to another tokenizer, and the row of a padding id would never train.
+            # The config's special ids belong to another tokenizer, and a padding id's embedding would never train.
             text.update({"vocab_size": vocab_size, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None})
         require(
             (vocab_size or 0) <= text.vocab_size,
             f"a tokenizer of {vocab_size} ids does not fit {name}, which has {text.vocab_size}: "
             "leave --data.tokenizer null to use the model's own",
         )
-        vocab_size, seq_len = text.vocab_size, min(context_length(design) or 1024, 1024) if seq_len is None else seq_len
+        vocab_size = text.vocab_size
+        if seq_len is None:
+            seq_len = min(context_length(hf_config) or 1024, 1024)
         super().__init__(vocab_size, seq_len, **kwargs)
-        self.max_len = context_length(design)
+        self.max_len = context_length(hf_config)
         self.check_window(seq_len)
         self.has_weights = trained
-        self.tokenizer = own_tokenizer(design) if trained else None
+        self.unlimited_context = trained  # the weights were trained on all of max_len, whatever seq_len is here
+        self.tokenizer = own_tokenizer(hf_config, trust_remote_code) if trained else None
         options = {"attn_implementation": attn_implementation} if attn_implementation else {}
-        build = loading.trained_model if trained else loading.fresh_model
-        self.network = build(design, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code, **options)
+        build = trained_model if trained else fresh_model
+        self.network = build(hf_config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code, **options)
         self.eval()
-        with loading.quietly(f"{name or design.model_type} cannot run with these settings"):
-            if for_gpu := attn_implementation not in (None, "eager", "sdpa"):  # and the probes run on the CPU
+        with quietly(f"{name or hf_config.model_type} cannot run with these settings"):
+            if for_gpu := attn_implementation not in (None, "eager", "sdpa"):  # the probes below run on the CPU
                 self.network.set_attn_implementation("eager")
             self._find_parts()
             self._check_causal()
@@ -80,21 +99,27 @@ class Pretrained(LanguageModel):
                 self.network.set_attn_implementation(attn_implementation)
         self.train(not trained)
 
+    @property
+    def has_own_tokenizer(self) -> bool:
+        """Whether the weights, the tokenizer and the generation config all came from `name`."""
+        return bool(self.hparams["name"]) and not self.hparams["fresh_weights"]
+
+    @torch.no_grad()
     def _find_parts(self) -> None:
+        """Find the cache, the head, the blocks and the router loss, whatever the family calls them."""
         network, text = self.network, self.network.config.get_text_config()
         arguments = inspect.signature(network.forward).parameters
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), "")
-        self.uses_cache = bool(self._cache_argument)
-        self.unlimited_context = self.has_weights  # trained on all of max_len, whatever the window is here
+        self.uses_cache = self._cache_argument in network(self._probe_ids(), use_cache=True, return_dict=True)
 
         head = network.get_output_embeddings()
         found = scale_and_cap(network, head, self._probe_ids())
         self.logit_scale, self.logit_softcap = found or (1.0, None)
         if not found:
-            log.info("This model's logits are not a plain function of its head, so the loss holds them all at once.")
+            log.info("This model changes its logits after the head, so the loss holds all of them in memory at once.")
         lists = [module for module in network.get_decoder().modules() if isinstance(module, nn.ModuleList)]
         blocks = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()), default=nn.ModuleList())
-        # Set past nn.Module, which would register them, and store their weights, under a second name.
+        # Assigning these normally would register them as submodules, and save their weights under a second name.
         vars(self).update(head=head if found else nn.Identity(), blocks=list(blocks))
 
         # Text never reaches a vision or audio tower, and DDP would wait for its gradient.
@@ -106,8 +131,6 @@ class Pretrained(LanguageModel):
         names = ("router_aux_loss_coef", "aux_loss_coef")
         weights = [getattr(owner, name) for owner in (network, text) for name in names if hasattr(owner, name)]
         self._router_weight: Any = weights[0] if weights and hasattr(text, "output_router_logits") else None
-        if self.idle_parameters() and not self._router_weight:
-            log.warning("This mixture's config gives no weight to a router loss, so training will not balance it.")
 
     def _probe_ids(self) -> Tensor:
         """Two rows that differ in their last token."""
@@ -124,9 +147,10 @@ class Pretrained(LanguageModel):
         )
 
     def hidden(self, ids: Tensor, cache: Cache | None = None) -> Features:
-        """What the head reads, or the logits themselves where the head cannot be parted from the rest."""
+        """Return the head's input. If the head cannot be separated from the rest, return the logits."""
         options: dict[str, Any] = {"use_cache": cache is not None, "return_dict": True}
         if cache:
+            require(self.uses_cache, "this model does not return its cache: call it on the whole sequence")
             options[self._cache_argument] = cache[self].get("past")
         if self._router_weight is not None:
             options["output_router_logits"] = self.training and not cache
@@ -137,20 +161,71 @@ class Pretrained(LanguageModel):
             hidden, output = run_to_head(self.network, self.head, ids, **options)
         if cache:
             cache[self]["past"] = output[self._cache_argument]
-        balance = output.get("aux_loss") if options.get("output_router_logits") else None
-        return Features(hidden, {"router_loss": (self._router_weight, balance)} if torch.is_tensor(balance) else {})
+        if not torch.is_tensor(output.get("aux_loss")):
+            return Features(hidden)
+        return Features(hidden, {"router_loss": (self._router_weight, self._router_loss(output, len(ids)))})
+
+    def _router_loss(self, output: Any, rows: int) -> Tensor:
+        """The family's balance loss, averaged over the windows. Taken over a micro-batch, it depends on that size."""
+        balance = getattr(sys.modules[type(self.network).__module__], "load_balancing_loss_func", None)
+        if self.rules < 2 or balance is None or rows == 1:
+            return output.aux_loss
+        layers = [logits.reshape(rows, -1, logits.shape[-1]) for logits in output.router_logits]
+        used = self.network.config.get_text_config().num_experts_per_tok
+        return torch.stack([balance(row, row[0].shape[-1], used) for row in zip(*layers, strict=True)]).mean()
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move or cast the model. Some buffers stay in float32, as when `transformers` loads a model in 16 bits."""
+        exact = {name: buffer for name, buffer in self.named_buffers() if name.endswith(FLOAT32_BUFFERS)}
+        super().to(*args, **kwargs)
+        for name, buffer in exact.items():
+            moved = self.get_buffer(name)
+            if moved.element_size() < buffer.element_size():
+                moved.data = buffer.to(moved.device)
+        return self
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
-            self.train()  # before Lightning looks for modules in eval mode, and warns
+            self.train()  # Lightning warns about modules that it finds in eval mode
+            if self.idle_parameters() and not self._router_weight:
+                log.warning("This model's config gives no weight to a router loss, so its experts are not balanced.")
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer and self.trainer.state.fn == "fit":
+            self.rules = checkpoint[storage.KEY]["settings"].get("rules", 1)
+        super().on_load_checkpoint(checkpoint)
+
+    def load_weights(self, weights: dict[str, Tensor], origin: object) -> None:
+        """Load weights as `transformers` does: a head that differs from the embedding is not tied to it."""
+        head, embedding = self.network.get_output_embeddings(), self.network.get_input_embeddings()
+        for name, source in tied_names(self).items():
+            is_head = head is not None and self.get_parameter(name) is head.weight is embedding.weight
+            if is_head and {name, source} <= weights.keys() and not torch.equal(weights[name], weights[source]):
+                log.warning(f"The config in {origin} ties the head to the embedding, but they differ: both are kept.")
+                head.weight = nn.Parameter(head.weight.detach().clone())
+                self.network.config.tie_word_embeddings = False
+                self.network.config.get_text_config().tie_word_embeddings = False
+        if any(tensor.dtype == self.network.dtype for tensor in weights.values()):
+            for name, tensor in self.state_dict(keep_vars=True).items():  # a 16-bit model may have float32 parts
+                if name in weights and weights[name].dtype == torch.float32:
+                    tensor.data = tensor.data.float()
+        super().load_weights(weights, origin)
 
     def parameter_group(self, name: str, parameter: nn.Parameter) -> str:
         group = super().parameter_group(name, parameter)
         owner = self.get_submodule(name.rpartition(".")[0])
-        if group == "matrix" and owner is self.network.get_output_embeddings():
+        if group != "matrix":
+            return group
+        if owner is self.network.get_output_embeddings():
             return "head"
-        return "kernel" if group == "matrix" and isinstance(owner, nn.Conv1d) else group
+        if self.rules < 2:
+            return "kernel" if isinstance(owner, nn.Conv1d) else "matrix"
+        return group_of(name, owner)
+
+    def transposed_weights(self) -> list[nn.Parameter]:
+        owners = filter(is_transposed, self.modules()) if self.rules >= 2 else ()
+        return [parameter for owner in owners for parameter in owner.parameters(recurse=False)]
 
     def idle_parameters(self) -> int:
         text = self.network.config.get_text_config()
@@ -163,7 +238,7 @@ class Pretrained(LanguageModel):
         )
 
     def mixing_flops(self, seq_len: int) -> float:
-        """As if every layer had full causal attention."""
+        """Count every layer as full causal attention."""
         text = self.network.config.get_text_config()
         heads = getattr(text, "num_attention_heads", None)
         if not isinstance(heads, int):
@@ -177,15 +252,18 @@ class Pretrained(LanguageModel):
         name = settings.get("name", DEFAULT_NAME)
         if not name or settings.get("fresh_weights"):
             return None
-        design = loading.read_config(name, settings.get("config") or {}, settings.get("trust_remote_code", False))
-        return own_tokenizer(design), context_length(design)
+        trusted = settings.get("trust_remote_code", False)
+        hf_config = read_config(name, settings.get("config") or {}, trusted)
+        return own_tokenizer(hf_config, trusted), context_length(hf_config)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {
             "vocab_size": self.vocab_size,
             "seq_len": self.seq_len,
             "config": json.loads(json.dumps(self.network.config.to_dict())),
-            "trust_remote_code": not type(self.network).__module__.startswith("transformers."),
+            "trust_remote_code": is_remote(self.network),
+            "generation_config": json.loads(self.network.generation_config.to_json_string()),
+            "rules": self.rules,
         }
 
     @classmethod
@@ -195,21 +273,29 @@ class Pretrained(LanguageModel):
             f"the checkpoint needs the code that comes with {settings.get('name')!r}. If you trust that code, "
             "pass --model lm_lightning.models.pretrained.RemoteCode (model= in Python)",
         )
-        attention = settings.get("attn_implementation")  # any other may be a kernel on the Hub
+        attention = settings.get("attn_implementation")  # anything but eager or sdpa may name a kernel on the Hub
         safe: dict[str, Any] = settings | dict.fromkeys(["vocab_size", "name", "init_from"])
-        safe["config"] = loading.inert(settings["config"])
+        safe["config"] = inert(settings["config"])
         safe["attn_implementation"] = attention if attention in ("eager", "sdpa") else None
-        with loading.offline():
-            return cls(**safe)._as_stored(settings)
+        with offline():
+            return cls._rebuild(settings, safe)
 
-    def _as_stored(self, settings: dict[str, Any]) -> Self:
-        self.hparams.update(name=settings.get("name"), fresh_weights=settings.get("fresh_weights", False))
-        self.unlimited_context = bool(self.hparams["name"]) and not self.hparams["fresh_weights"]
-        return self
+    @classmethod
+    def _rebuild(cls, settings: dict[str, Any], arguments: dict[str, Any]) -> Self:
+        """Build fresh weights from `arguments`, then restore from `settings` what had come with the trained ones."""
+        from transformers import GenerationConfig
+
+        model = cls(**{key: value for key, value in arguments.items() if key not in ("generation_config", "rules")})
+        model.hparams.update(name=settings.get("name"), fresh_weights=settings.get("fresh_weights", False))
+        model.unlimited_context = model.has_own_tokenizer
+        if "generation_config" in settings:
+            with quietly("The stored generation config cannot be used"):
+                model.network.generation_config = GenerationConfig.from_dict(settings["generation_config"])
+        return model
 
 
 class RemoteCode(Pretrained):
-    """Name this class to load a checkpoint of a model with code of its own. It fetches that code and runs it.
+    """Loads a checkpoint of a model that comes with its own code. It fetches that code and runs it.
 
     It is left out of `lm_lightning.models`, so that a checkpoint cannot name it.
     """
@@ -217,18 +303,16 @@ class RemoteCode(Pretrained):
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         trusted: dict[str, Any] = {"vocab_size": None, "fresh_weights": True, "trust_remote_code": True}
-        return cls(**settings | trusted)._as_stored(settings)
+        return cls._rebuild(settings, settings | trusted)
 
 
-def context_length(design: Any) -> int | None:
-    length = getattr(design.get_text_config(), "max_position_embeddings", None)
-    return length if isinstance(length, int) and length > 0 else None
+def context_length(hf_config: Any) -> int | None:
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    lengths = [getattr(hf_config.get_text_config(), name, None) for name in names]
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
 
-def own_tokenizer(design: Any) -> Tokenizer:
-    tokenizer, size = load_tokenizer(design.name_or_path), design.get_text_config().vocab_size
-    require(
-        tokenizer.vocab_size <= size,
-        f"the tokenizer in {design.name_or_path} has {tokenizer.vocab_size} ids, and does not fit its model's {size}",
-    )
-    return tokenizer
+def own_tokenizer(hf_config: Any, trust_remote_code: bool) -> Tokenizer:
+    name = hf_config.name_or_path
+    with quietly(f"The tokenizer of {name} cannot be read"):
+        return load_model_tokenizer(name, hf_config.get_text_config().vocab_size, trust_remote_code)

@@ -1,12 +1,12 @@
-"""From a Hub id, a folder or a dict to a `transformers` config and model, quietly and with short errors."""
+"""Build a `transformers` config and model from a Hub id, a folder or a dict."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
+
+import torch
 
 from lm_lightning.errors import UserError, require
 from lm_lightning.tokenization.hub import hub_file
@@ -19,7 +19,7 @@ ACTIVE_KEYS = {"auto_map", "custom_pipelines", "attn_implementation", "experts_i
 
 @contextmanager
 def quietly(problem: str) -> Iterator[None]:
-    """Hold back the library's notices and progress bars, and shorten its errors, which are of every type."""
+    """Hide the notices and progress bars of `transformers`, and turn any error into a short `UserError`."""
     from transformers.utils import logging as notices
 
     with ExitStack() as restore:
@@ -38,52 +38,38 @@ def quietly(problem: str) -> Iterator[None]:
 
 @contextmanager
 def offline() -> Iterator[None]:
-    """Some layers fetch a kernel or a vision backbone from the Hub as they are built."""
-    with (
-        mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"),
-        mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
-    ):
+    """Turn on the Hub's offline mode, because some layers fetch a kernel or a vision backbone as they are built."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
         yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def inert(value: Any) -> Any:
-    """A stored config without the keys, at any depth, that could make code run."""
+    """Remove from a stored config, at any depth, the keys that could make code run."""
     if isinstance(value, dict):
         return {k: inert(v) for k, v in value.items() if k not in ACTIVE_KEYS and not str(k).startswith("_")}
     return [inert(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def locate(name: str) -> tuple[str, Path]:
-    """The name as `transformers` takes it, and its config.json."""
+    """Return the name as `transformers` takes it, and the path of its config.json."""
     folder = Path(name).expanduser()
     if folder.exists() or name.startswith((".", "/", "~")):
         require((folder / "config.json").is_file(), f"{name} is not a folder with a config.json: check --model.name")
         return str(folder), folder / "config.json"
-
-    from huggingface_hub import errors
-
-    try:
-        file = hub_file(name, "config.json")
-    except UserError as error:  # worded for a tokenizer
-        if isinstance(error.__context__, errors.GatedRepoError):
-            raise
-        if isinstance(error.__context__, errors.RepositoryNotFoundError | errors.HFValidationError):
-            raise UserError(
-                f"There is no model {name!r}, on disk or on the Hub (a private one needs `hf auth login`): "
-                "check --model.name"
-            ) from None
-        reason = str(error.__context__).partition("\n")[0][:120]
-        raise UserError(
-            f"Cannot fetch {name} from the Hub ({reason}). Check the network, or give --model.name a local folder."
-        ) from error
+    file = hub_file(name, "config.json", "model")
     if file is None:
         raise UserError(f"{name} has no config.json on the Hub, so it is no `transformers` model: check --model.name")
     return name, file
 
 
 def read_config(name: str | None, changes: dict[str, Any], trust_remote_code: bool) -> Any:
-    """The config of `name` with the changes, or with no name the config that the changes spell out."""
-    source, file = locate(name) if name else ("", None)  # before the long import
+    """Read the config of `name` and apply the changes. With no name, `changes` is the whole config."""
+    source, file = locate(name) if name else ("", None)  # a wrong name fails before the slow import
     import transformers
 
     with quietly(f"The config of {name or 'the model'} cannot be used"):
@@ -108,7 +94,7 @@ def read_config(name: str | None, changes: dict[str, Any], trust_remote_code: bo
             )
             plain = transformers.CONFIG_MAPPING[kind]
         cls = plain if isinstance(plain, type) else type(plain)
-        if "transformers_version" not in changes:  # typed by hand; the library keeps a misspelt key without a word
+        if "transformers_version" not in changes:  # typed by hand, and transformers accepts any misspelt key
             for key in changes.keys() - stored.keys() - cls.attribute_map.keys():  # type: ignore[attr-defined]
                 known = key.startswith("rope_") or hasattr(plain, key) or hasattr(cls(), key)
                 require(known, f"--model.config: a {kind} has no setting {key!r}")
@@ -130,7 +116,7 @@ def fresh_model(config: Any, **options: Any) -> Any:
 
 
 def trained_model(config: Any, **options: Any) -> Any:
-    """From the local cache if it is there, so that a machine with no network does not wait for one."""
+    """Load the weights. The local cache is tried first, so that a machine with no network does not wait."""
     from transformers import AutoModelForCausalLM
 
     name = config.name_or_path
@@ -150,4 +136,18 @@ def trained_model(config: Any, **options: Any) -> Any:
             f"{name} has no weights that fit {lacking[0]} ({len(lacking)} such tensors). "
             "Check --model.name and --model.config, or pass --model.fresh_weights true"
         )
+    if not tied_names(model):  # a config may claim a tie that the weights lack, and would tie them when rebuilt
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return model
+
+
+def tied_names(module: torch.nn.Module) -> dict[str, str]:
+    """Map each later name of a shared tensor to its first name."""
+    first: dict[int, str] = {}
+    names = {name: first.setdefault(id(tensor), name) for name, tensor in module.state_dict(keep_vars=True).items()}
+    return {name: source for name, source in names.items() if name != source}
+
+
+def is_remote(network: Any) -> bool:
+    """Whether the model's class came with its files, and not from `transformers`."""
+    return not type(network).__module__.startswith("transformers.")
