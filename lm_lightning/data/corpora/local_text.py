@@ -1,4 +1,4 @@
-"""Text on this machine."""
+"""A corpus of local files."""
 
 import sys
 from dataclasses import replace
@@ -22,6 +22,9 @@ class LocalText(Corpus):
         column: The column with the text, or a dotted path to a nested one. By default found by name.
         encoding: The encoding of files that are not UTF-8, such as cp1251.
         reduce_vocab: Keep only the tokens that the training text uses, and spell other text with them.
+        template: Joins columns into a document, as in `{question}\\n{answer}`. `{a|b}` is the first that has text.
+        delimiter: A line that separates documents in text files. By default an end-of-text token on its own line.
+        exclude: A glob, or a list of globs, for files and folders to leave out.
     """
 
     def __init__(
@@ -31,6 +34,9 @@ class LocalText(Corpus):
         column: str | None = None,
         encoding: str | None = None,
         reduce_vocab: bool = False,
+        template: str | None = None,
+        delimiter: str | None = None,
+        exclude: list[str] | str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -40,6 +46,9 @@ class LocalText(Corpus):
             validation_path=validation_path,
             column=column,
             encoding=encoding,
+            template=template,
+            delimiter=delimiter,
+            exclude=exclude,
             name="pydoc" if path is None else None,
         )
 
@@ -54,6 +63,7 @@ class LocalText(Corpus):
         return files
 
     def _builtin_file(self) -> str:
+        """Write the built-in text to the cache, once for each interpreter."""
         key = digest(sys.version, self.cache.file_digest(Path(builtin.__file__))) + ".txt"
         path = self.cache.path("builtin", key)
         if not path.exists():

@@ -1,4 +1,4 @@
-"""The corpus that every Python has: its reference manual and the docstrings of its standard library."""
+"""The default corpus: Python's reference manual and the docstrings of its standard library."""
 
 import ast
 import hashlib
@@ -16,7 +16,7 @@ _SECTION = re.compile(r"\n\n+(?=[^\n]+\n[=*-]{4,}\n)")  # a heading is underline
 
 
 def builtin_text() -> str:
-    """The same text on every call with one interpreter. No module is imported to get it."""
+    """Collect the text by parsing source files, without importing them. One interpreter always gives the same text."""
     library = Path(sysconfig.get_path("stdlib"))
     seen: set[str] = set()
     groups = []
@@ -29,7 +29,7 @@ def builtin_text() -> str:
         if fresh:
             groups.append("\n\n".join(fresh).encode("utf-8", "backslashreplace"))
     require(groups, f"this Python has no source files in {library} to make a corpus of: pass --data.path")
-    # The tail is held out, and in this order it is like the rest.
+    # Shuffle by hash, so that the end of the text, which is held out, is a fair sample.
     groups.sort(key=lambda group: hashlib.sha256(group).digest())
     return b"\n\n".join(groups).decode() + "\n"
 
@@ -43,7 +43,7 @@ def _manual_sections(library: Path) -> Iterator[str]:
 
 def _docstrings(library: Path) -> Iterator[str]:
     for folder, folders, names in os.walk(library):
-        # A name such as site-packages is not a package's.
+        # Folders such as site-packages are not part of the standard library.
         folders[:] = sorted(name for name in folders if name not in _LEFT_OUT and name.isidentifier())
         for name in sorted(names):
             if name.endswith(".py"):
@@ -51,7 +51,7 @@ def _docstrings(library: Path) -> Iterator[str]:
 
 
 def _docstrings_within(node: ast.AST) -> Iterator[str]:
-    """Visits statements only, which is several times as fast as `ast.walk`."""
+    """Visit only statements, which is several times as fast as `ast.walk`."""
     documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
     if documented and (docstring := ast.get_docstring(node)):  # type: ignore[arg-type]
         yield docstring
@@ -61,7 +61,7 @@ def _docstrings_within(node: ast.AST) -> Iterator[str]:
 
 
 def _parse(path: Path) -> ast.Module:
-    """Distributions leave out or patch parts of the library, so a file that does not parse just adds nothing."""
+    """A missing or invalid file gives an empty module, because distributions remove or patch parts of the library."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(path.read_bytes())

@@ -85,6 +85,16 @@ def read_arrow(
             yield from filter(None, _rows(slices, rows, dropped, f"{where}, batch {index}"))
 
 
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield every row of a Parquet or Arrow file, with all its columns."""
+    is_parquet = format_of(path) == "parquet"
+    with _opened(path, str(path), "Parquet" if is_parquet else "Arrow") as source:
+        reader = _parquet_file(source) if is_parquet else _arrow_reader(source)
+        for batch in reader.iter_batches(_BATCH_ROWS) if is_parquet else reader.read_all().to_batches(_BATCH_ROWS):
+            batch.validate(full=True)
+            yield from batch.to_pylist(maps_as_pydicts="lossy")
+
+
 def survey_parquet(file: Path | BinaryIO, options: ReadOptions, where: str) -> tuple[RowFilter, list[RowGroup]]:
     """Return the file's row filter and the sizes of its row groups. Reads only the footer."""
     with _opened(file, where, "Parquet") as source:
@@ -144,10 +154,9 @@ def _rows(
 
 def _plain_strings(batch: "pa.RecordBatch", rows: RowFilter) -> list[str | None] | None:
     """The fast path for one column of strings and no score, which builds no dict per row. None if it does not apply."""
-    keys, *others = rows.rule.paths
-    if others or len(keys) > 1 or rows.min_score is not None:
+    if rows.plain_column is None:
         return None
-    column = batch.column(keys[0])
+    column = batch.column(rows.plain_column)
     return column.to_pylist() if str(column.type) in ("string", "large_string", "string_view") else None
 
 

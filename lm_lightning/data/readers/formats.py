@@ -1,4 +1,4 @@
-"""What a file's name says about its content."""
+"""Tell a file's format from its name."""
 
 import os
 from pathlib import PurePath
@@ -28,7 +28,7 @@ RECORDS = ("json", "jsonl", "csv", "tsv", *COLUMNAR)
 
 def stem_and_extension(name: str | PurePath) -> tuple[str, str]:
     """`A/Wiki.Valid.TXT.gz` gives `("wiki.valid", "txt")`."""
-    base = os.path.basename(name)  # noqa: PTH119 (far cheaper than building a path, and this runs often for each file)
+    base = os.path.basename(name)  # noqa: PTH119 (much faster than pathlib, and called several times per file)
     parts = [part.strip() for part in base.lower().split(".")]
     if len(parts) > 1 and parts[-1] in _COMPRESSED:
         parts.pop()

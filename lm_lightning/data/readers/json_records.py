@@ -1,19 +1,24 @@
-"""Records from JSON Lines and from JSON arrays, one at a time."""
+"""Read JSON Lines and JSON arrays, one record at a time.
+
+The standard decoder is used on a sliding window. A decoder for single lines would refuse records that span lines, and
+`ijson` refuses the NaN that Python writes, changes the spelling of numbers, and reports no line numbers.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lm_lightning.data.readers.base import MAX_RECORD, TOO_LONG, BrokenRecord, Record
 from lm_lightning.data.readers.rows import Numeral, conventional_rule, plain
 
 _DECODER = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral)
-_SPACE = re.compile(r"[\s\ufeff]*")  # joining files leaves byte-order marks between records
+_SPACE = re.compile(r"[\s\ufeff]*")  # concatenated files have byte-order marks between records
+_LOOKS_LIKE_DATA = re.compile(r'^\{.*\n\s*^\{|"(text|content|messages)"\s*:', re.MULTILINE)
 
 
 class _Scanner:
-    """Parses one value after another from blocks of text, holding little more than the current one."""
+    """Parses consecutive JSON values from blocks of text. It holds little more than the current value in memory."""
 
     def __init__(self, blocks: Iterator[str]) -> None:
         self.blocks, self.text, self.at, self.line = blocks, "", 0, 1
@@ -59,7 +64,7 @@ class _Scanner:
         self.at = to
 
     def _read_more(self) -> bool:
-        """Double the unread text, so that parsing a long value again and again still takes linear time."""
+        """Double the unread text, so that the retries on a long value take linear time in all."""
         parts = [self.text[self.at :]]
         size = held = len(parts[0])
         if held > MAX_RECORD:
@@ -73,7 +78,7 @@ class _Scanner:
 
 
 def read_json(blocks: Iterator[str]) -> Iterator[Record]:
-    """The records of an array, or those that follow one another, on one line each or on several."""
+    """The records in an array, or in a sequence of values. A record may span lines."""
     scanner = _Scanner(blocks)
     if not scanner.take("["):
         while scanner.peek():
@@ -89,40 +94,24 @@ def read_json(blocks: Iterator[str]) -> Iterator[Record]:
         raise BrokenRecord(scanner.line, 'more follows the array, but a record must be an object: {"text": ...}')
 
 
-def read_json_file(blocks: Iterator[str], column: str | None) -> tuple[Iterator[Record] | None, Iterator[str]]:
-    """The records of a `.json` file, or None if it is just a source file; and its text, to be read instead."""
-    seen: list[str] = []
-
-    def watched() -> Iterator[str]:
-        for block in blocks:
-            seen.append(block)
-            yield block
-
-    def replayed() -> Iterator[str]:
-        while seen:
-            yield seen.pop(0)
-        yield from blocks
-
-    scanner, text = _Scanner(watched()), replayed()
+def read_json_file(read: Callable[[], Iterator[str]], column: str | None) -> Iterator[Record] | None:
+    """The records of a `.json` file, or None for a source file such as `package.json`. `read` starts at the top."""
+    scanner = _Scanner(read())
     if scanner.take("["):
         is_data = scanner.peek() in ("{", '"', "]") or (scanner.take("[") and scanner.peek() == "{")
-        return read_json(text) if is_data else None, text
+        return read_json(read()) if is_data else None
     try:
         value, line, size = scanner.value()
     except BrokenRecord as error:
-        # Settings files may have comments; but a file that is shaped like data is broken data.
-        start = "".join(seen[:2])
-        if error.problem == TOO_LONG or re.search(r'^\{.*\n\s*^\{|"(text|content|messages)"\s*:', start, re.MULTILINE):
+        # A settings file may have comments, and is read as source code. A file that looks like data is an error.
+        if error.problem == TOO_LONG or _LOOKS_LIKE_DATA.search(next(read(), "")):
             raise
-        return None, text
+        return None
     if not isinstance(value, dict):
-        return None, text
-    if scanner.peek() == "{":
-        return read_json(text), text
-    rows = _rows_within(value, column)
-    if rows and scanner.peek():
-        return read_json(text), text  # which will name the line
-    return (_record(row, line, size // len(rows)) for row in rows) if rows else None, text
+        return None
+    if scanner.peek() == "{" or ((rows := _rows_within(value, column)) and scanner.peek()):
+        return read_json(read())  # more records follow, or else text that this reports as an error
+    return (_record(row, line, size // len(rows)) for row in rows) if rows else None
 
 
 def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
@@ -149,9 +138,9 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
         if not column:
             _require_one_record(whole, lists)
         return [whole]
-    if column and not lists and not have_text(values):  # records that lack the column, so that the error can say so
+    if column and not lists and not have_text(values):  # take any records, so that the error lists their columns
         lists = {key: value for key, value in whole.items() if isinstance(value, list) and _are_rows(value)}
-    if 2 * len(str(lists)) < len(str(values)):  # an aside in something else, like the added tokens of a tokenizer
+    if 2 * len(str(lists)) < len(str(values)):  # the lists are a detail, like a tokenizer's added tokens
         return values if have_text(values) else []
     if len(lists) > 1:
         raise BrokenRecord(1, f"there are several lists of records ({', '.join(lists)}), which need a file each")
@@ -159,7 +148,7 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
 
 
 def _require_one_record(whole: dict[str, Any], lists: dict[str, list[Any]]) -> None:
-    """An object's own text that is far shorter than that of a list in it may be just a status beside the data."""
+    """Refuse an object whose own text is far shorter than that of a list in it, as in an API's reply."""
     if rule := conventional_rule([whole]):
         own = len(rule.text(whole) or "")
         for key in lists.keys() - rule.columns:

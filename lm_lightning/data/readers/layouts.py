@@ -1,4 +1,4 @@
-"""What the known layouts of dataset folders say about their files: `save_to_disk`, the Hub's and Penn Treebank's."""
+"""Recognise the layouts of dataset folders: `save_to_disk` folders, copies of Hub datasets, and Penn Treebank."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 
 def saved_files(folder: Path) -> set[str] | None:
-    """The data files of a `save_to_disk` folder. `map` and `filter` leave copies of the rows beside them."""
+    """The data files of a `save_to_disk` folder. Its other files are copies that `map` and `filter` left."""
     state = folder / "state.json"
     if not (state.is_file() and (folder / "dataset_info.json").is_file()):
         return None
@@ -32,7 +32,7 @@ def saved_files(folder: Path) -> set[str] | None:
 
 
 def card_splits(root: Path, names: list[str]) -> dict[str, Split]:
-    """The splits that a Hub dataset's card gives to files. The card may be above `root`, if that is one config."""
+    """The splits that a Hub dataset's card gives to files. The card is above `root` if that is one config's folder."""
     root = root.absolute()
     for folder in (root, *root.parents):
         if configs := _card_configs(folder / "README.md"):
@@ -44,7 +44,7 @@ def card_splits(root: Path, names: list[str]) -> dict[str, Split]:
 
 
 def _splits_in(configs: list[dict[str, Any]], names: list[str]) -> dict[str, Split]:
-    """Where the configs disagree, a held-out split wins."""
+    """Match the names to the configs' patterns. Where two configs disagree, the held-out split wins."""
     splits: dict[str, Split] = {}
     for config in configs:
         for entry in _as_list(config.get("data_files")):
@@ -57,19 +57,25 @@ def _splits_in(configs: list[dict[str, Any]], names: list[str]) -> dict[str, Spl
     return splits
 
 
-def dataset_extras(splits: dict[Path, Split], root: Path) -> dict[Path, str]:
-    """If these files are a dataset, those that are about it or repeat it, with the reason."""
-    script = root / f"{root.resolve().name}.py"
+def dataset_extras(splits: dict[Path, Split], root: Path, rules: int) -> dict[Path, str]:
+    """If the files form a dataset, return those that describe or repeat it, each with the reason to leave it out."""
     extras = {}
     for path in splits:
         paperwork = format_of(path) not in RECORDS and _PAPERWORK.fullmatch(stem_and_extension(path)[0])
-        if paperwork or path.name in _METADATA or path == script:
+        if paperwork or path.name in _METADATA or _is_loading_script(path, root, rules):
             extras[path] = "about the dataset"
         elif path.name.startswith("ptb.char.") and path.with_name(path.name.replace(".char", "")) in splits:
-            extras[path] = "Penn Treebank again, spelt letter by letter"
+            extras[path] = "Penn Treebank again, spelled letter by letter"
     kinds = {format_of(path) for path in splits if path not in extras}
     has_splits = set(splits.values()) != {"train"}
     return extras if kinds and kinds <= ({*RECORDS, "text", None} if has_splits else set(RECORDS)) else {}
+
+
+def _is_loading_script(path: Path, root: Path, rules: int) -> bool:
+    """A Hub dataset's script is named after its folder. Version 2 goes by content, so the folder can be renamed."""
+    if path.parent != root or path.suffix != ".py":
+        return False
+    return b"BasedBuilder)" in path.read_bytes() if rules >= 2 else path.stem == root.resolve().name
 
 
 def _card_configs(readme: Path) -> list[dict[str, Any]]:
@@ -80,7 +86,7 @@ def _card_configs(readme: Path) -> list[dict[str, Any]]:
     try:
         return [config for config in _as_list(yaml.safe_load(header[1])["configs"]) if isinstance(config, dict)]
     except (yaml.YAMLError, TypeError, KeyError, ValueError):
-        raise UserError(f"{readme} lists the dataset's splits, but its header is not valid YAML: mend it") from None
+        raise UserError(f"{readme} lists the dataset's splits, but its header is not valid YAML: fix it") from None
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""From the path that a user gives to the files of each split, and those that were passed over."""
+"""Find the files of each split under a user's path, and record why the other files are passed over."""
 
 import glob
 import os
@@ -6,10 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 
-from lm_lightning.data.readers.decoding import compression_of, is_utf8
+from lm_lightning.data.readers.decoding import decompressor, is_utf8
 from lm_lightning.data.readers.formats import format_of, stem_and_extension
 from lm_lightning.data.readers.layouts import card_splits, dataset_extras, saved_files
 from lm_lightning.data.readers.splits import Split, only_mentioned, splits_of
@@ -21,23 +20,24 @@ _TOOL_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 @dataclass
 class Listing:
-    """Files by split, in a fixed order and each once, and what was passed over with the reason."""
+    """The files of each split under `root`, in a fixed order. No file is listed twice."""
 
+    root: Path
     train: list[Path] = field(default_factory=list)
     validation: list[Path] = field(default_factory=list)
     test: list[Path] = field(default_factory=list)
     passed_over: list[tuple[Path, str]] = field(default_factory=list)
 
 
-def find_files(path: str) -> Listing:
+def find_files(path: str, rules: int = 1) -> Listing:
     """The files of a folder or a glob, by split. A single file is for training, whatever its name."""
     require(str(path).strip(), "the data path is empty: give a file, a folder or a glob")
     root = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft.txt)
     try:
         if root.is_file():
             require(root.stat().st_size, f"{path} is empty: give a file with text in it")
-            return Listing(train=[root])
-        listing = _search(root)
+            return Listing(root.parent, train=[root])
+        listing = _search(root, rules)
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read ({error.strerror}): check it and its permissions") from None
     if not (listing.train or listing.validation or listing.test):
@@ -47,23 +47,30 @@ def find_files(path: str) -> Listing:
     return listing
 
 
-def _search(root: Path) -> Listing:
-    listing, wanted = Listing(), ""
+def literal_root(pattern: Path) -> Path:
+    """The part of a path before its first wildcard. Brackets in the name of an existing file are not wildcards."""
+    paths = [pattern, *pattern.parents]
+    return next(path for path in paths if not glob.has_magic(str(path)) or os.path.exists(path))  # noqa: PTH110
+
+
+def _search(root: Path, rules: int) -> Listing:
+    wanted = ""
     if root.is_dir():
         found = list(_walk(root, frozenset()))
     else:
         require(not root.exists(), f"{root} is a pipe or a device, which cannot be read twice: save it to a file")
         require(glob.has_magic(str(root)), f"{root} does not exist: give a file, a folder or a glob")
         pattern, wanted = root, stem_and_extension(root)[1]
-        root = Path(*takewhile(lambda part: not glob.has_magic(part), root.parts))
+        root = literal_root(pattern)
         found = list(_matches(root, pattern))
         require(found, f"no file matches {pattern}: check the pattern (** reaches into folders)")
     reasons = {path: reason or _file_reason(path, wanted) for path, reason in found}
     names = {path.relative_to(root).as_posix(): path for path, reason in reasons.items() if not reason}
-    by_name = dict(zip(names, splits_of(list(names)), strict=True)) | card_splits(root, list(names))
+    by_name = dict(zip(names, splits_of(list(names), rules), strict=True)) | card_splits(root, list(names))
     splits = {names[name]: split for name, split in by_name.items()}
-    reasons |= dataset_extras(splits, root)
+    reasons |= dataset_extras(splits, root, rules)
     reasons |= _repeats({path: split for path, split in splits.items() if not reasons[path]})
+    listing = Listing(root)
     for path, reason in reasons.items():
         if reason:
             listing.passed_over.append((path, reason))
@@ -73,7 +80,7 @@ def _search(root: Path) -> Listing:
 
 
 def _repeats(splits: dict[Path, Split]) -> Iterator[tuple[Path, str]]:
-    """Of the names that one file has, all but one: a held-out name is kept first, and then one that is not a link."""
+    """The extra names of files that have several. The name that is kept is a held-out one, else one that is no link."""
     kept: dict[object, Path] = {}
     for path in sorted(splits, key=lambda path: (splits[path] == "train", path.is_symlink())):
         status = path.stat()
@@ -83,7 +90,7 @@ def _repeats(splits: dict[Path, Split]) -> Iterator[tuple[Path, str]]:
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[tuple[Path, str | None]]:
-    """Everything in a folder, by name and depth first, with the reason if it is not to be read."""
+    """Yield a folder's entries depth first in order of name, each with the reason to skip it or None."""
     above |= {folder.resolve()}
     saved = saved_files(folder)
     for path in sorted(folder.iterdir(), key=lambda path: path.name):
@@ -100,7 +107,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[tuple[Path, str | No
 
 
 def _matches(root: Path, pattern: Path) -> Iterator[tuple[Path, str | None]]:
-    """What a glob matches. Its wildcards do not reach into the folders that a walk would leave out."""
+    """Like `_walk`, for a glob. Wildcards do not enter the folders that `_walk` skips."""
     parts = pattern.relative_to(root).parts
 
     def expand(path: Path, rest: tuple[str, ...], above: frozenset[Path]) -> Iterator[tuple[Path, str | None]]:
@@ -131,7 +138,7 @@ def _folder_reason(folder: Path, above: frozenset[Path]) -> str | None:
 
 
 def _file_reason(path: Path, wanted: str) -> str | None:
-    """`wanted` is an extension that the user spelt out."""
+    """The reason to skip a file, or None. `wanted` is the extension in the user's glob, which is always read."""
     if not path.is_file():
         return "not a regular file" if path.exists() else "a broken link"
     if not path.stat().st_size:
@@ -139,8 +146,10 @@ def _file_reason(path: Path, wanted: str) -> str | None:
     extension = stem_and_extension(path)[1]
     if format_of(path) or (extension and extension == wanted):
         return None
-    if extension and not extension.isdecimal() and not only_mentioned(extension):  # but corpus.001, corpus.valid
+    if (
+        extension and not extension.isdecimal() and not only_mentioned(extension)
+    ):  # corpus.001 and corpus.valid are read
         return f"unknown type .{extension}"
     with path.open("rb") as file:
         head = file.read(4096)
-    return None if compression_of(head) or (is_utf8(head, whole=False) and b"\0" not in head) else "not text"
+    return None if decompressor(head) or (is_utf8(head, whole=False) and b"\0" not in head) else "not text"

@@ -1,47 +1,56 @@
-"""From a row to its text: the rule is chosen once, from a file's first rows or its schema, and then applied to all."""
+"""Turn a row into text. The columns are chosen once per file, from its first rows or its schema."""
 
+import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from lm_lightning.data.readers.base import ReadOptions
+from lm_lightning.data.readers.base import TEMPLATE_FIELD, ReadOptions, unescape
 from lm_lightning.errors import UserError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Row = Mapping[str, Any]
-Keys = tuple[str, ...]  # the way to a value: a column, then field names and list indices
+Keys = tuple[str, ...]  # the path to a value: a column, then field names and list indices
 
 NO_TEXT = "no text"
 
-# In order of precedence. A lone question or answer comes last, so that it cannot hide a problem and its solution.
+# The usual text columns, in order of precedence. A lone question or answer is the last resort.
 _SHAPES = [
     *(("text",), ("code",), ("content",), ("sentence",)),
     *(("question", "answer"), ("problem", "solution"), ("instruction", "input", "output"), ("instruction", "output")),
     *(("prompt", "completion"), ("translation",), ("conversations",), ("messages",), ("question",), ("answer",)),
 ]
-_REWRITES = "rollout_results"
+_REWRITES = "rollout_results"  # FinePhrase's rewrites. Its `text` column holds the original page.
 KNOWN_COLUMNS = frozenset({_REWRITES, *(name for shape in _SHAPES for name in shape)})
-_DEPTH = 8  # how far into nested values text is looked for
+_DIALOGUE = re.compile(
+    r"(.*[_ ])?(question|query|prompt|instruction|answer|response|reply|output|completion|solution)s?"
+)
+_ADDRESS = re.compile(r"(.*[_ ])?(url|uri|link|href|path|id)s?")
+_PREAMBLE = ("system", "system_prompt", "tools", "functions", "history")  # columns that come before a dialogue
+_DEPTH = 8  # how many levels of nesting are searched for text
 
 
 class Numeral(str):
-    """A number as the file spells it, so that `007` and `1.50` stay as they are."""
+    """A number as the file spells it, so that `007` and `1.50` are not reformatted."""
 
 
 class BadValue(Exception):
-    """A value that cannot be used. The reader adds the file and the line or row."""
+    """A value that cannot be used. The caller adds the file and the line or row."""
 
 
 @dataclass(frozen=True)
 class RowRule:
-    """The values that make up a row's text, one to a line."""
+    """The values that make up a row's text. They fill `template`, or else are joined by newlines."""
 
     paths: tuple[Keys, ...]
+    template: str | None = None
+    whole_turns: bool = False  # include the reasoning and tool calls of chat turns
 
     @property
     def description(self) -> str:
@@ -49,24 +58,57 @@ class RowRule:
 
     @property
     def columns(self) -> list[str]:
-        return [keys[0] for keys in self.paths]
+        return list(dict.fromkeys(keys[0] for keys in self.paths))
 
     def text(self, row: Row) -> str | None:
-        """None if the row has no text, or only white space."""
-        parts = (_value_text(_follow(row, keys), keys[-1]) for keys in self.paths)
-        return "\n".join(part for part in parts if part and not part.isspace()) or None
+        """The row's text, or None if its values are all blank."""
+        if self.template is None:
+            return "\n".join(filter(None, (self._value(row, keys) for keys in self.paths))) or None
+        parts = TEMPLATE_FIELD.split(self.template)  # literal text and fields, in turn
+        parts[1::2] = values = [self._field(row, field) for field in parts[1::2]]
+        return "".join(parts) if any(values) else None
+
+    def _field(self, row: Row, field: str) -> str:
+        """The first of the alternatives in `a|b` that has text."""
+        paths = ((name,) if _key(row, name) else tuple(name.split(".")) for name in field.split("|"))
+        return next(filter(None, (self._value(row, keys) for keys in paths)), "")
+
+    def _value(self, row: Row, keys: Keys) -> str:
+        text = _value_text(_follow(row, keys), keys[-1], self.whole_turns)
+        return text if text and not text.isspace() else ""
 
 
 class RowFilter:
-    """A rule and the minimum score together. It counts the rows that it leaves out."""
+    """Gives the text of each row of a file, and counts the rows that it leaves out.
 
-    def __init__(self, sample: Sequence[Row], options: ReadOptions, where: str) -> None:
-        self.rule = choose_rule(sample, options.column, where)
+    Args:
+        sample: The file's first rows, or the `example_row` of its schema.
+        options: The user's choice of columns, and the minimum score.
+        where: The file's name, for errors.
+        sizes: The bytes in each column, if `sample` is not real text.
+    """
+
+    def __init__(
+        self, sample: Sequence[Row], options: ReadOptions, where: str, sizes: Mapping[str, int] | None = None
+    ) -> None:
+        self.rule = _choose_rule(sample, options, where)
         self.columns = self.rule.columns
+        self.guessed = options.rules >= 2 and not options.named_columns and _REWRITES not in map(plain, self.columns)
+        self.has_preamble = options.rules >= 2 and options.template is None and _is_dialogue(self.rule, self.guessed)
+        if self.has_preamble:
+            self.columns = _preamble_columns(_names(sample), self.rule) + self.columns
+        if self.guessed:
+            _require_main_text(sample, self.columns, sizes, where)
         self.min_score = options.min_score
         if self.min_score is not None:
-            self.score_keys = _locate(sample, options.score_column or "", where, "score_column")
+            self.score_keys = _locate(sample, [options.score_column or ""], where, "score_column")[0]
             self.columns = list(dict.fromkeys([*self.columns, self.score_keys[0]]))
+
+    @property
+    def plain_column(self) -> str | None:
+        """The column whose strings are the documents as they stand, if there is one."""
+        is_plain = len(self.columns) == len(self.rule.paths[0]) == 1 and self.rule.template is None
+        return self.columns[0] if is_plain and self.min_score is None else None
 
     def text(self, row: Row, dropped: Counter[str]) -> str | None:
         if self.min_score is not None:
@@ -76,13 +118,25 @@ class RowFilter:
                 return None
         text = self.rule.text(row)
         if text is None:
-            dropped[NO_TEXT] += 1
-        elif not text.isascii():
+            dropped[self._why_no_text(row)] += 1
+            return None
+        if self.has_preamble:
+            values = (row[name] for name in _preamble_columns(row, self.rule))
+            preamble = (_value_text(value, "", True) or _as_json(value) for value in values)
+            text = "\n".join([*filter(None, preamble), text])
+        if not text.isascii():
             try:
                 text.encode()
             except UnicodeEncodeError as error:
                 raise BadValue(f"the text holds {text[error.start]!a}, which is half of a character") from None
         return text
+
+    def _why_no_text(self, row: Row) -> str:
+        if self.guessed and not any(_key(row, column) for column in self.rule.columns):
+            for name, value in row.items():
+                if _prose_length(name, value):
+                    return f"text in other columns (pass --data.template '{{{self.rule.columns[0]}|{name:.60}}}')"
+        return NO_TEXT
 
     def _score(self, row: Row) -> float:
         value = _follow(row, self.score_keys)
@@ -94,32 +148,36 @@ class RowFilter:
             raise BadValue(f"{'.'.join(self.score_keys)} is {value!r:.40}, not a number such as 2.5") from None
 
 
-def choose_rule(rows: Sequence[Row], column: str | None, where: str) -> RowRule:
-    """The rule for a source that starts with `rows`. `where` names the source in errors."""
+def _choose_rule(rows: Sequence[Row], options: ReadOptions, where: str) -> RowRule:
+    whole_turns = options.rules >= 2
+    if options.template is not None:
+        fields = TEMPLATE_FIELD.findall(options.template)
+        paths = [keys for field in fields for keys in _locate(rows, field.split("|"), where, "--data.template")]
+        return RowRule(tuple(dict.fromkeys(paths)), unescape(options.template), whole_turns)
+    column = options.column
     if column is None and any(_key(row, _REWRITES) for row in rows):
-        column = f"{_REWRITES}.0.text"  # `text` beside it is the page that was rewritten
+        column = f"{_REWRITES}.0.text"
     if column is not None:
-        keys = _locate(rows, column, where, "--data.column")
+        keys = _locate(rows, [column], where, "--data.column")[0]
         if not _may_hold_text(rows, keys, numbers=True):
             raise UserError(f"{where}: {column} holds no text. {_choices(rows, '--data.column')}")
-        return RowRule((keys,))
+        return RowRule((keys,), None, whole_turns)
     if rule := conventional_rule(rows):
-        return rule
+        return RowRule(rule.paths, None, whole_turns)
     names = [name for name in _names(rows) if any(_is_words(row.get(name)) for row in rows)]
     nested = (item for row in rows for item in row.items() if isinstance(item[1], list | Mapping))
-    if len(names) == 1 and not any(_value_text(value, name) for name, value in nested):  # else it may be just an id
-        return RowRule(((names[0],),))
-    problem = "several columns could be the text" if names else "no column holds plain text"
+    # A lone string column beside nested text is probably an id.
+    if len(names) != 1 or any(_value_text(value, name) for name, value in nested):
+        problem = "several columns could be the text" if names else "no column holds plain text"
+    elif options.rules >= 2 and not any(_prose_length(names[0], row.get(names[0])) for row in rows):
+        problem = f"{names[0]:.60} seems to hold addresses or labels, not text"
+    else:
+        return RowRule(((names[0],),), None, whole_turns)
     raise UserError(f"{where}: {problem}. {_choices(rows, '--data.column')}")
 
 
-def choose_rule_from_schema(schema: "pa.Schema", column: str | None, where: str) -> RowRule:
-    """As `choose_rule`, without reading a row."""
-    return choose_rule([example_row(schema)], column, where)
-
-
 def conventional_rule(rows: Sequence[Row]) -> RowRule | None:
-    """The rule that the columns' names call for, if there is one."""
+    """The rule for the first of the usual sets of column names that the rows have."""
     names = _names(rows)
     for shape in _SHAPES:
         paths = tuple((key,) for name in shape if (key := _key(names, name)))
@@ -129,8 +187,51 @@ def conventional_rule(rows: Sequence[Row]) -> RowRule | None:
     return None
 
 
+def _require_main_text(rows: Sequence[Row], read: list[str], sizes: Mapping[str, int] | None, where: str) -> None:
+    """Ask the user if the guessed columns leave out more text than they hold, or the other half of a dialogue."""
+    names = _names(rows)
+    others = [name for name in names if name not in read]
+    lengths = {name: sum(_prose_length(name, row.get(name)) for row in rows) for name in others}
+    read_length = sum(len(_value_text(row.get(name), name, True) or "") for row in rows for name in read)
+    if sizes is not None:
+        lengths = {name: sizes.get(name, 0) for name in others if lengths[name]}
+        read_length = sum(sizes.get(name, 0) for name in read)
+    is_half = plain(read[-1]) in ("question", "answer") and sum(plain(name) not in _PREAMBLE for name in read) == 1
+    unread = [
+        name for name in others if lengths.get(name, 0) > read_length or (is_half and _DIALOGUE.fullmatch(plain(name)))
+    ]
+    if unread:
+        together = any(row.get(read[-1]) and row.get(unread[0]) for row in rows)
+        template = (r"}\n{" if together else "|").join(name for name in names if name in read + unread)
+        raise UserError(
+            f"{where}: reading only {' + '.join(read)} would leave out the text in {', '.join(unread)}. Pass "
+            f"--data.template '{{{template}}}' to read it all, --data.column to pick one column, "
+            "or --data.exclude to leave the file out"
+        )
+
+
+def _prose_length(name: str, value: Any) -> int:
+    """The characters of running text in a value. Ids, addresses, numbers and binary data count as none."""
+    if _ADDRESS.fullmatch(plain(name)) or _is_number(value) or not isinstance(value, str | list | Mapping):
+        return 0
+    try:
+        text = (_value_text(value, name, True) or "").strip()
+    except UnicodeDecodeError:
+        return 0
+    has_words = not text.isascii() or " " in text or (not isinstance(value, str) and "\n" in text)
+    return len(text) if has_words and not re.fullmatch(r"\w+://\S+", text) else 0
+
+
+def _is_dialogue(rule: RowRule, guessed: bool) -> bool:
+    return (guessed and len(rule.paths) > 1) or plain(rule.description) in ("messages", "conversations")
+
+
+def _preamble_columns(row: Row, rule: RowRule) -> list[str]:
+    return [key for name in _PREAMBLE if (key := _key(row, name)) and key not in rule.columns]
+
+
 def example_row(fields: "pa.Schema | pa.StructType") -> dict[str, Any]:
-    """A row with a value of the right kind in each field, so that schemas and real rows go through the same rules."""
+    """A row with a value of the right type in each field, so that a schema goes through the same rules as real rows."""
     import pyarrow as pa
 
     def example(kind: pa.DataType) -> Any:
@@ -144,13 +245,13 @@ def example_row(fields: "pa.Schema | pa.StructType") -> dict[str, Any]:
             return [example(kind.value_type)]
         if pa.types.is_null(kind):
             return None
-        return "text" if "string" in str(kind) else b"text" if "binary" in str(kind) else 0
+        return "some text" if "string" in str(kind) else b"text" if "binary" in str(kind) else 0
 
     return {field.name: example(field.type) for field in fields}
 
 
 def plain(name: str) -> str:
-    """A name without regard to letter case or stray spaces."""
+    """Normalise a column's name, so that letter case and stray spaces do not matter."""
     return name.strip().strip("\ufeff\u200b").casefold()
 
 
@@ -159,6 +260,7 @@ def _names(rows: Sequence[Row]) -> dict[str, None]:
 
 
 def _key(mapping: Mapping[str, Any], name: str) -> str | None:
+    """The mapping's own spelling of `name`, or None if it has no such key."""
     if name in mapping:
         return name
     name = plain(name)
@@ -176,26 +278,34 @@ def _follow(value: Any, keys: Keys) -> Any:
     return value
 
 
-def _locate(rows: Sequence[Row], path: str, where: str, flag: str) -> Keys:
-    """The keys for a name that the user gave, which must exist in the rows as far as they can tell."""
+def _locate(rows: Sequence[Row], paths: list[str], where: str, flag: str) -> list[Keys]:
+    """The keys of those dotted paths that the rows have. They must have at least one."""
+    if found := [keys for path in paths if (keys := _keys_of(rows, path))]:
+        return found
+    raise UserError(f"{where} has no column {' or '.join(paths)}. {_choices(rows, flag)}")
+
+
+def _keys_of(rows: Sequence[Row], path: str) -> Keys | None:
     names = _names(rows)
     if whole := _key(names, path):  # a column may have a dot in its name
         return (whole,)
     first, *rest = path.split(".")
-    column = _key(names, first)
-    values = [row.get(column) for row in rows] if column else []
+    if not (column := _key(names, first)):
+        return None
+    values = [row.get(column) for row in rows]
     for key in rest:
         if not (values := [value for value in values if value not in (None, [], {})]):
-            break
+            break  # these rows are empty here, but later ones may have the path
         items = [item for value in values if isinstance(value, list) and key.isdecimal() for item in value]
         values = items + [value[name] for value in values if isinstance(value, Mapping) and (name := _key(value, key))]
-        column = column if values else None
-    if not column:
-        raise UserError(f"{where} has no column {path}. {_choices(rows, flag)}")
+        if not values:
+            return None
     return (column, *rest)
 
 
 def _choices(rows: Sequence[Row], flag: str) -> str:
+    """The remedy for a missing or unclear column, with the paths that the rows have."""
+
     def leaves(value: Any, keys: Keys) -> Iterator[tuple[str, bool]]:
         if value and isinstance(value, Mapping | list) and len(keys) < _DEPTH:
             for key, item in value.items() if isinstance(value, Mapping) else [("0", value[0])]:
@@ -206,37 +316,67 @@ def _choices(rows: Sequence[Row], flag: str) -> str:
     found = [leaf for row in rows for leaf in leaves(row, ())]
     found.sort(key=lambda leaf: not leaf[1])  # text first
     names = [" ".join(name.split())[:60] for name in dict.fromkeys(name for name, _ in found)]
-    return f"Set {flag} to one of: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}"
+    return (
+        f"Set {flag} to one of: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}\n"
+        r"--data.template '{a}\n{b}' joins columns, '{a|b}' reads whichever a row has, and --data.exclude skips a file"
+    )
 
 
 def _is_words(value: Any) -> bool:
     return isinstance(value, str) and not isinstance(value, Numeral) and bool(value.strip())
 
 
-def _may_hold_text(rows: Sequence[Row], keys: Keys, numbers: bool) -> bool:
-    """Also true of a column that is empty so far: passing over it would train on ids or addresses instead."""
-    values = [value for row in rows if (value := _follow(row, keys)) not in (None, "", [], {})]
-    return not values or any(_value_text(value, keys[-1]) for value in values if numbers or not _is_number(value))
-
-
 def _is_number(value: Any) -> bool:
     return isinstance(value, Numeral | int | float | Decimal)
 
 
-def _value_text(value: Any, name: str, depth: int = 0) -> str | None:
-    """The text of a string, or of the translations, turns or parts that a value holds."""
+def _may_hold_text(rows: Sequence[Row], keys: Keys, numbers: bool) -> bool:
+    """True if the column has text or is empty so far. Skipping an empty one would train on ids or addresses instead."""
+    values = [value for row in rows if (value := _follow(row, keys)) not in (None, "", [], {})]
+    return not values or any(_value_text(value, keys[-1]) for value in values if numbers or not _is_number(value))
+
+
+def _value_text(value: Any, name: str, whole_turns: bool = False, depth: int = 0) -> str | None:
+    """The text of a string, or of the translations, chat turns or message parts in a nested value."""
     if isinstance(value, str):
         return str(value)
     if value is None or depth > _DEPTH or value != value:  # NaN is pandas' empty cell
         return None
     if isinstance(value, bytes):
         return value.decode()
-    if isinstance(value, Mapping):
-        for field in ("content", "value", "text", "translation"):
-            if (key := _key(value, field)) and value[key] is not None:
-                return _value_text(value[key], field, depth + 1)
-        value = list(value.values()) if plain(name) == "translation" else []
     if isinstance(value, list):
-        parts = (_value_text(item, "", depth + 1) for item in value if not _is_number(item))
+        parts = (_value_text(item, "", whole_turns, depth + 1) for item in value if not _is_number(item))
         return "\n".join(filter(None, parts))
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    if not isinstance(value, Mapping):
+        return str(value).lower() if isinstance(value, bool) else str(value)
+    fields = ("content", "value", "text", "translation")
+    field = next((field for field in fields if _follow(value, (field,)) is not None), None)
+    if field is None and plain(name) == "translation":
+        return _value_text(list(value.values()), "", whole_turns, depth)
+    content = _follow(value, (field,)) if field else None
+    text = _value_text(content, field or "", whole_turns, depth + 1)
+    if not whole_turns:
+        return text
+    if not text and isinstance(content, Mapping):  # a tool's result
+        text = _as_json(content)
+    if value.get("type") in ("tool_use", "tool_call", "function_call", "function_call_output"):
+        text = _as_json(value)
+    thoughts = [value.get(field) for field in ("reasoning_content", "reasoning", "thinking")]
+    calls = [_as_json(value.get(field)) for field in ("tool_calls", "function_call")]
+    return "\n".join(filter(_is_words, [*thoughts, text, value.get("refusal"), *calls]))
+
+
+def _as_json(value: Any, depth: int = 0) -> str:
+    """Write a tool call as JSON. Numbers keep their spelling, and the nulls that Parquet adds are left out."""
+    if not depth and not (value and isinstance(value, str | list | Mapping)):
+        return ""
+    if depth > 100:
+        raise BadValue("a tool call is nested more than 100 levels deep")
+    if isinstance(value, Mapping):
+        items = (f"{_as_json(key, 1)}: {_as_json(item, depth + 1)}" for key, item in value.items() if item is not None)
+        return "{" + ", ".join(items) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(_as_json(item, depth + 1) for item in value) + "]"
+    if isinstance(value, Numeral) or (isinstance(value, str) and not depth):
+        return str(value)
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,7 +1,8 @@
-"""Which split a file's name puts it in.
+"""Decide from a file's name whether it is for training, validation or testing.
 
-Training on a test set flatters a model, and a chapter called `the-test.txt` that is never trained on is a quiet loss.
-So the more a file looks like data, the more loosely its name may mention a split.
+Both mistakes are costly: training on a test set flatters a model, and holding out `blood_test_notes.csv` loses text.
+Version 1 of the rules accepts a loose mention of a split, as datasets on the Hub need. Version 2 is stricter, for
+folders of a user's own files.
 """
 
 import re
@@ -19,6 +20,7 @@ _WORDS: dict[str, Split] = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?:set|data)?(?![a-z])")
+_EVERYDAY_WORDS = {"dev", "eval", "testing"}  # these are also topics of notes
 _FILLER = re.compile(r"[\W\d_]|set|data|split|part|shard|of")
 
 
@@ -27,11 +29,11 @@ def split_of(relative_name: str) -> Split:
     return splits_of([relative_name])[0]
 
 
-def splits_of(relative_names: Sequence[str]) -> list[Split]:
-    """As `split_of`, but each name is seen in the light of the others."""
+def splits_of(relative_names: Sequence[str], rules: int = 1) -> list[Split]:
+    """The split of each file. A name counts for more when a training file of the same pattern is beside it."""
     paths = [PurePosixPath(name.lower()) for name in relative_names]
-    context = _Context(paths)
-    return [context.split(path) if _WORD.search(str(path)) else "train" for path in paths]
+    tree = _Tree(paths, strict=rules >= 2)
+    return [tree.split(path) if _WORD.search(str(path)) else "train" for path in paths]
 
 
 def mentioned(name: str) -> Split | None:
@@ -41,55 +43,62 @@ def mentioned(name: str) -> Split | None:
 
 
 def only_mentioned(name: str) -> Split | None:
-    """The split of a name that says nothing else: `val`, `test_set`, `dev-003`."""
+    """The split of a name that says nothing else, such as `val`, `test_set` or `dev-003`."""
     return None if _FILLER.sub("", _WORD.sub("", name)) else mentioned(name)
 
 
-class _Context:
-    def __init__(self, paths: list[PurePosixPath]) -> None:
+class _Tree:
+    """The files of one dataset, as the context in which each name is judged."""
+
+    def __init__(self, paths: list[PurePosixPath], strict: bool) -> None:
+        self.strict = strict
         everything = {*paths, *(folder for parent in {path.parent for path in paths} for folder in _folders(parent))}
-        # `poems_val.txt` is a split when `poems_train.txt` is beside it.
-        self.paired = {_pattern(path) for path in everything if mentioned(path.name) == "train"}
+        training = [path for path in everything if mentioned(path.name) == "train"]
+        self.paired = set(map(_pattern, training))  # `poems_train.txt` makes a split of `poems_val.txt`
+        plainly = (path for path in training if re.fullmatch(r"train[\W\d_]*", stem_and_extension(path)[0]))
+        self.with_training = {path.parent for path in plainly if format_of(path) not in ("source", "markup")}
         code = [path for path in paths if format_of(path) == "source"]
         if all(len(path.parts) > 1 and _pattern(PurePosixPath(path.parts[0])) in self.paired for path in code):
-            code = []  # a corpus of code that is all laid out by split
+            code = []  # a corpus of code that is laid out by split
         self.code_folders = {folder for path in code for folder in _folders(path.parent)}
-        self.is_source_tree = 2 * len(code) > len(paths)
+        self.is_source_tree = not strict and 2 * len(code) > len(paths)
 
     def split(self, path: PurePosixPath) -> Split:
         kind, (stem, _) = format_of(path), stem_and_extension(path)
-        is_table = kind in RECORDS and kind != "json"  # data, whatever scripts lie beside it
+        is_table = kind in RECORDS and kind != "json"
         if "tests" in path.parts[:-1] or ("requirements" in str(path) and not is_table):
             return "train"
         for folder in _folders(path.parent):
-            if split := self._of_name(folder, only_mentioned(folder.name)):
-                if folder in self.code_folders and not is_table:
+            if split := self._judge(folder, only_mentioned(folder.name)):
+                is_data = is_table or (self.strict and split == "validation" and kind == "text")
+                if folder in self.code_folders and not is_data:
                     return "train"
-                # `train/test_scores.csv` is for training, but `train/valid.csv` and `eval/x_test.csv` speak up.
+                # A table named for a split, such as `train/valid.csv`, overrides its folder's split.
                 own = only_mentioned(stem) if split == "train" else mentioned(stem)
                 return own if kind in RECORDS and own and own != "train" else split
         if kind == "source":
             return "train"
         if kind == "markup":
-            alone = None
-        elif is_table or re.search(r"\d-of-\d", stem):
-            alone = mentioned(stem)
+            claim = None
+        elif re.search(r"\d-of-\d", stem) or (is_table and (not self.strict or path.parent in self.with_training)):
+            return self._judge(path, mentioned(stem), certain=True) or "train"
         else:  # wiki.valid.raw, but not tsconfig.test.json
-            alone = next(filter(None, map(only_mentioned, [stem] if kind == "json" else path.name.split("."))), None)
-        return self._of_name(path, alone) or "train"
+            claim = next(filter(None, map(only_mentioned, [stem] if kind == "json" else path.name.split("."))), None)
+        return self._judge(path, claim, certain=kind in RECORDS) or "train"
 
-    def _of_name(self, path: PurePosixPath, alone: Split | None) -> Split | None:
-        """`alone` is what the name means with no training twin beside it, which in a source tree is nothing."""
+    def _judge(self, path: PurePosixPath, claim: Split | None, certain: bool = False) -> Split | None:
+        """Accept or reject the split that a name claims. An everyday word must be `certain`, or beside `train`."""
         if _pattern(path) in self.paired:
             return mentioned(path.name)
-        return None if self.is_source_tree else alone
+        doubtful = self.strict and not certain and _EVERYDAY_WORDS.issuperset(_WORD.findall(path.name))
+        return None if self.is_source_tree or (doubtful and path.parent not in self.with_training) else claim
 
 
 def _folders(folder: PurePosixPath) -> list[PurePosixPath]:
-    """A folder and those above it, the outermost first."""
+    """A folder and its ancestors, outermost first."""
     return [*reversed(folder.parents), folder][1:]
 
 
 def _pattern(path: PurePosixPath) -> PurePosixPath:
-    """What the names of one dataset's splits have in common."""
+    """The path with its split and its numbers masked. It is equal for the splits of one dataset."""
     return path.parent / re.sub(r"\d+", "0", _WORD.sub("*", path.name))

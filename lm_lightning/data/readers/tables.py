@@ -1,4 +1,4 @@
-"""Records from CSV and TSV, as spreadsheets and scripts write them. Cells stay exactly as they are spelt."""
+"""Read CSV and TSV as spreadsheets and scripts write them. Cells are never converted to other types."""
 
 import csv
 import io
@@ -10,9 +10,11 @@ from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from lm_lightning.data.readers.base import MAX_RECORD, TOO_LONG, BrokenRecord, Record
+from lm_lightning.data.readers.cuts import whole_lines
 from lm_lightning.data.readers.rows import KNOWN_COLUMNS, Numeral, plain
 
-_SAMPLE = 1 << 18  # characters that the layout is worked out from
+_SAMPLE = 1 << 18  # the layout is inferred from the lines that start within this many characters
+_LONGEST_SAMPLE = 1 << 24
 _TITLE_ROWS = 10
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.,:/TZeE+ -]{0,40}")  # or a date, or a time
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*"(?![^\t\n])')
@@ -35,26 +37,27 @@ class _Layout(NamedTuple):
     header: int  # an index into rows
 
 
-def read_table(blocks: Iterator[str], delimiter: str, column: str | None, dropped: Counter[str]) -> Iterator[Record]:
-    """`delimiter` is what the file's name suggests; its content decides."""
+def read_table(blocks: Iterator[str], delimiter: str, columns: list[str], dropped: Counter[str]) -> Iterator[Record]:
+    """The rows of a table. `delimiter` is only tried first. `columns` are names that the header is known to have."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    lines, sample, size = _lines(blocks), [], 0
-    while size < _SAMPLE and (line := next(lines, None)):
-        sample.append(line)
-        size += len(line)
+    blocks, start = whole_lines(blocks, MAX_RECORD), ""
+    while len(start) < _SAMPLE and (block := next(blocks, None)):
+        start += block
+    end = start.find("\n", _SAMPLE - 1, _LONGEST_SAMPLE) + 1 or _LONGEST_SAMPLE
+    sample = io.StringIO(start[:end], newline="\n").readlines()
     delimiters = [delimiter, ",", ";", *(mark for mark in "\t|" if any(mark in line for line in sample))]
     if sample and (declared := re.fullmatch(r'"?sep=([^"])"?\n', sample[0])):  # Excel's hint
-        delimiters, sample[0] = [declared[1]], "\n"
-    known = frozenset([plain(column)]) if column else KNOWN_COLUMNS
-    layouts = [_layout(sample, candidate, known, complete=size < _SAMPLE) for candidate in dict.fromkeys(delimiters)]
+        delimiters, sample[0], start = [declared[1]], "\n", start[declared.end() - 1 :]
+    known = frozenset(map(plain, columns)) or KNOWN_COLUMNS
+    layouts = [_layout(sample, each, known, complete=len(start) < _SAMPLE) for each in dict.fromkeys(delimiters)]
     layout = max(layouts, key=lambda layout: _merit(layout, known))
-    rows = _rows(chain(sample, lines), layout.dialect)
+    rows = _rows(chain([start], blocks), layout.dialect)
     if layout.header:
         dropped["title above the header"] += len(list(islice(rows, layout.header)))
     if (header := next(rows, None)) is None:
         return
     names = _names(header, layout.rows[layout.header + 1 :], known)
-    # Marking numbers lets the rule tell the one column of words from the ids and labels beside it.
+    # Numeric columns are marked, so that they are not candidates for the text column.
     numeric = {name for index, name in enumerate(names) if _is_numeric(layout, index) and len(names) > 1}
     for cells, number in rows:
         if len(cells) != len(names) and (len(cells) < _filled_width(header) or any(cells[len(names) :])):
@@ -68,40 +71,39 @@ def read_table(blocks: Iterator[str], delimiter: str, column: str | None, droppe
         yield Record(row, number, sum(map(len, cells)))
 
 
-def _lines(blocks: Iterator[str]) -> Iterator[str]:
-    start: list[str] = []  # of a line that runs over several blocks
-    size = count = 0
-    for block in blocks:
-        for part in io.StringIO(block, newline="\n"):
-            start.append(part)
-            size += len(part)
-            if size > MAX_RECORD:
-                raise BrokenRecord(count + 1, TOO_LONG)
-            if part.endswith("\n"):
-                yield "".join(start)
-                start, size, count = [], 0, count + 1
-    if start:
-        yield "".join(start)
+def _rows(blocks: Iterator[str], dialect: _Dialect, done: int = 0) -> Iterator[_Row]:
+    """The rows that are not blank. Each block ends at a line end, and `done` lines came before the first."""
+    taken: list[str] = []  # the text of the current row
+    unread = io.StringIO()
 
-
-def _rows(lines: Iterator[str], dialect: _Dialect, done: int = 0) -> Iterator[_Row]:
-    """The rows that are not blank. `done` lines came before these."""
-    taken: list[str] = []  # the lines of the current row
-
-    def watched() -> Iterator[str]:
-        for line in lines:
-            taken.append(line)
-            yield line
+    def lines() -> Iterator[str]:
+        nonlocal unread
+        given = size = 0  # the items of `taken` that the csv module has had, and the length of the rest
+        for block in blocks:
+            # Hold back blocks that lie inside a quoted cell. The csv module would spend 4 bytes on each character,
+            # and only then find that the cell is too long.
+            given = given or len(taken)
+            if taken and '"' not in block.replace('""', ""):
+                taken.append(block)
+                if (size := size + len(block) - block.count('""')) > MAX_RECORD:
+                    raise csv.Error("field limit")
+                continue
+            unread = io.StringIO(block, newline="\n")
+            yield from taken[given:]
+            given = size = 0
+            for line in unread:
+                taken.append(line)
+                yield line
 
     delimiter, quoted, spaced = dialect
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     needed_quotes = False
     try:
-        for cells in csv.reader(watched(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True):
+        for cells in csv.reader(lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True):
             if any(map(str.strip, cells)):
                 yield _Row(cells, done + 1)
             needed_quotes = needed_quotes or len(taken) > 1
-            done += len(taken)
+            done += 1 if len(taken) == 1 else sum(text.count("\n") for text in taken)
             taken.clear()
     except csv.Error as error:
         if "field limit" in str(error):
@@ -110,7 +112,7 @@ def _rows(lines: Iterator[str], dialect: _Dialect, done: int = 0) -> Iterator[_R
             problem = 'a quote is never closed, or one inside a quoted cell is not doubled ("")'
             raise BrokenRecord(done + 1, problem) from None
         # Many TSV files have no quoting at all, and the first sign of it may come late.
-        yield from _rows(chain(taken, lines), dialect._replace(quoted=False), done)
+        yield from _rows(chain(taken, [unread.read()], blocks), dialect._replace(quoted=False), done)
 
 
 def _layout(sample: list[str], delimiter: str, known: frozenset[str], complete: bool) -> _Layout:
@@ -124,19 +126,19 @@ def _layout(sample: list[str], delimiter: str, known: frozenset[str], complete: 
 
 def _first_rows(sample: list[str], dialect: _Dialect) -> list[_Row]:
     rows: list[_Row] = []
-    with suppress(BrokenRecord):  # the sample may end inside a cell, and reading proper reports real faults
-        rows.extend(islice(_rows(iter(sample), dialect), 200))
+    with suppress(BrokenRecord):  # the sample may end inside a cell. Real faults are reported when the file is read.
+        rows.extend(islice(_rows(iter(["".join(sample)]), dialect), 200))
     return rows
 
 
 def _is_spaced(table: str, delimiter: str) -> bool:
-    """Whether a space follows the delimiter in the header and before every unquoted cell, and so is not text."""
+    """True if a space follows every delimiter outside quotes. Those spaces are then layout, not text."""
     unquoted = '"'.join(table.split('"')[::2])
     return f"{delimiter} " in table.partition("\n")[0] and not re.search(rf'{re.escape(delimiter)}[^ "\n]', unquoted)
 
 
 def _has_bare_quotes(sample: str, complete: bool) -> bool:
-    """Whether this TSV has quotes that do not enclose a cell, which no writer that quotes would leave."""
+    """True if a TSV file has quotes that do not enclose a cell, which shows that its writer did not quote."""
     unquoted = _QUOTED_CELL.sub("", sample)
     if not complete and '"' in unquoted:  # the sample may end inside a cell
         unquoted = _QUOTED_CELL.sub("", sample + '"')
@@ -144,13 +146,13 @@ def _has_bare_quotes(sample: str, complete: bool) -> bool:
 
 
 def _find_header(rows: list[_Row], known: frozenset[str]) -> int:
-    """The first row that is not a title."""
+    """The index of the first row that is not a title."""
     if not rows:
         return 0
     width = Counter(map(_filled_width, rows[len(rows) // 2 :])).most_common(1)[0][0]
     for index, row in enumerate(rows[:_TITLE_ROWS]):
         if _has_known_name(row, known):
-            # Further down, `question` may be a label. A title is narrower than the table, or set off by a blank line.
+            # A data cell may also say `question`. So the rows above must be narrower, or end at a blank line.
             narrower = width == 1 or all(_filled(title) < _filled(row) for title in rows[:index])
             above, below = rows[max(0, index - 1)], rows[min(index + 1, len(rows) - 1)]
             if narrower or (row.line - above.line > 1 == below.line - row.line and "\n" not in "".join(above.cells)):
@@ -161,7 +163,7 @@ def _find_header(rows: list[_Row], known: frozenset[str]) -> int:
 
 
 def _merit(layout: _Layout, known: frozenset[str]) -> tuple[bool, bool, float]:
-    """A delimiter is right if it brings out a known name, splits the header, and gives rows as wide as the header."""
+    """Rank a delimiter: it should reveal a known column, split the header, and give rows as wide as the header."""
     if not layout.rows:
         return False, False, 0
     header, *rows = layout.rows[layout.header :]
@@ -170,9 +172,10 @@ def _merit(layout: _Layout, known: frozenset[str]) -> tuple[bool, bool, float]:
 
 
 def _names(header: _Row, rows: list[_Row], known: frozenset[str]) -> list[str]:
+    """The columns' names. Refuses a header that looks like a row of data."""
     names = [cell.strip().strip('"') or f"column {index + 1}" for index, cell in enumerate(header.cells)]
     wordy = any(_NUMBER.fullmatch(name) or name[-1] in ".!?" or name.count(" ") > 3 or name[60:] for name in names)
-    recurs = any(0 < sum(map(str.__eq__, names, row.cells)) < len(names) for row in rows)  # as a label does
+    recurs = any(0 < sum(map(str.__eq__, names, row.cells)) < len(names) for row in rows)  # labels repeat, names do not
     if (wordy or recurs) and not _has_known_name(header, known):
         remedy = "it needs a header above it that calls one column text (if it is the header, set --data.column)"
         raise BrokenRecord(header.line, f"this row looks like data, so {remedy}")
@@ -193,7 +196,7 @@ def _has_known_name(row: _Row, known: frozenset[str]) -> bool:
 
 
 def _filled(row: _Row) -> int:
-    """The first cell always counts, since pandas leaves its index unnamed."""
+    """The number of cells with text. The first always counts, because pandas leaves its index column unnamed."""
     return 1 + sum(bool(cell.strip()) for cell in row.cells[1:])
 
 

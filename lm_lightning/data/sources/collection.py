@@ -91,6 +91,10 @@ class Collection(ABC):
     def columns(self) -> str | None:
         """Describe the columns that the text comes from. None for running text."""
 
+    def notices(self) -> list[str]:
+        """Sentences for the user about text that may be read in another way than they expect."""
+        return []
+
     @property
     def settings(self) -> list:
         """Everything besides the files that determines the text."""

@@ -1,16 +1,18 @@
-"""How a corpus names its text."""
+"""`Source` describes where a corpus gets its text, and how to read it."""
 
 import glob
 import math
 import os
 import re
 from dataclasses import dataclass
-from pathlib import PurePath
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 from lm_lightning.data.readers import ReadOptions
+from lm_lightning.data.readers.listing import literal_root
 from lm_lightning.errors import require
 
-_UNTELLING = {"input", "data", "dataset", "text", "texts", "corpus", "train", "raw", "all"}
+_GENERIC_NAMES = {"input", "data", "dataset", "text", "texts", "corpus", "train", "raw", "all"}
 
 
 @dataclass
@@ -29,6 +31,9 @@ class Source:
         encoding: The encoding of files that are not UTF-8.
         validation_path: Local text to validate on, in place of a part of a local `path`.
         name: What metrics and reports call the source. By default taken from `path`.
+        template: Joins columns into a document, as in `{question}\\n{answer}`. `{a|b}` is the first that has text.
+        delimiter: A line that separates documents in text files. By default an end-of-text token on its own line.
+        exclude: A glob, or a list of globs, for files and folders to leave out.
     """
 
     path: str
@@ -42,20 +47,40 @@ class Source:
     encoding: str | None = None
     validation_path: str | None = None
     name: str | None = None
+    template: str | None = None
+    delimiter: str | None = None
+    exclude: list | str | None = None
 
     def __post_init__(self) -> None:
         self.path = os.fspath(self.path)
         require(0 < self.weight < math.inf, f"the weight of {self.path} must be above 0, not {self.weight}")
-        self.options  # noqa: B018 (refuses an unknown encoding, or a score with no column)
+        self.options  # noqa: B018 (checks the options)
 
     @property
     def options(self) -> ReadOptions:
-        return ReadOptions(self.encoding, self.column, self.score_column, self.min_score)
+        settings = self.encoding, self.column, self.score_column, self.min_score
+        return ReadOptions(*settings, template=self.template, delimiter=self.delimiter)
+
+    @property
+    def exclude_globs(self) -> list[str]:
+        return [self.exclude] if isinstance(self.exclude, str) else list(self.exclude or [])
+
+    def excludes(self, name: str) -> bool:
+        """True if `exclude` matches the file or one of its folders. `name` is a POSIX path within the source."""
+        return any(matches(name, pattern) for pattern in self.exclude_globs)
 
     @property
     def label(self) -> str:
         """A short name that is safe in folders and metric keys: `books` for `books/train.txt` or `books/*.md`."""
-        path = PurePath(os.path.abspath(self.path))  # noqa: PTH100 (resolves `..` without touching the disk)
-        names = [part.lstrip(".").split(".")[0] for part in reversed(path.parts[1:]) if not glob.has_magic(part)]
-        telling = next((name for name in names[:3] if name.lower() not in _UNTELLING), "text")
-        return re.sub(r"[^\w-]+", "-", self.name or telling).strip("-")[:60] or "text"
+        path = Path(os.path.abspath(self.path))  # noqa: PTH100 (resolves `..` but not links)
+        literal = len(literal_root(path).parts)
+        parts = [part for index, part in enumerate(path.parts) if index < literal or not glob.has_magic(part)]
+        names = [part.lstrip(".").split(".")[0] for part in reversed(parts[1:])]
+        specific = next((name for name in names[:3] if name.lower() not in _GENERIC_NAMES), "text")
+        return re.sub(r"[^\w-]+", "-", self.name or specific).strip("-")[:60] or "text"
+
+
+def matches(name: str, pattern: str) -> bool:
+    """True if a glob, or the same text taken literally, matches consecutive components of a path at any depth."""
+    pattern = pattern.removeprefix("./").removeprefix("**/").replace("/**/", "/*").strip("/")
+    return f"/{pattern}/" in f"/{name}/" or fnmatchcase(f"/{name}/", f"*/{pattern}/*")

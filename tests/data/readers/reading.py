@@ -4,7 +4,8 @@ import io
 import json
 from collections import Counter
 
-from lm_lightning.data.readers import ReadOptions, read_piece, split_file
+from lm_lightning.data.readers import ReadOptions
+from lm_lightning.data.readers.files import read_span, split_file
 
 
 def write(path, content):
@@ -17,9 +18,10 @@ def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def passages(path, target=1 << 30, dropped=None, **settings):
-    options, dropped = ReadOptions(**settings), Counter() if dropped is None else dropped
-    return [passage for piece in split_file(path, options, target) for passage in read_piece(piece, options, dropped)]
+def passages(path, target=1 << 30, dropped=None, rules=2, **settings):
+    options, dropped = ReadOptions(rules=rules, **settings), Counter() if dropped is None else dropped
+    spans = split_file(path, options, target)
+    return [passage for start, stop, _ in spans for passage in read_span(path, start, stop, options, dropped)]
 
 
 def documents(path, *arguments, **settings):

@@ -5,7 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lm_lightning.data.readers import ReadOptions, read_parquet, read_stream, split_file
+from lm_lightning.data.readers import ReadOptions, read_stream
+from lm_lightning.data.readers.columnar import read_parquet
+from lm_lightning.data.readers.files import split_file
 from lm_lightning.errors import UserError
 from tests.data.readers.reading import Remote, documents, write
 

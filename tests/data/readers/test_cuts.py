@@ -1,4 +1,3 @@
-import pickle
 import random
 import tracemalloc
 from collections import Counter
@@ -7,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_lightning.data.readers import ReadOptions, read_piece, split_file
+from lm_lightning.data.readers import ReadOptions
+from lm_lightning.data.readers.files import read_span, split_file
 from lm_lightning.errors import UserError
 from tests.data.readers.reading import documents, jsonl, passages, write
 
@@ -17,7 +17,7 @@ from tests.data.readers.reading import documents, jsonl, passages, write
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     target=st.integers(1, 40),
 )
-def test_pieces_of_prose_add_up_to_the_file(tmp_path_factory, text, encoding, target):
+def test_spans_of_prose_add_up_to_the_file(tmp_path_factory, text, encoding, target):
     path = write(tmp_path_factory.getbasetemp() / "prose.txt", text.encode(encoding))
     assert documents(path, target) == [path.read_text(encoding)]
 
@@ -44,7 +44,7 @@ def test_cuts_leave_the_tokens_as_they_are(shared):
 def test_one_endless_line_comes_in_bounded_passages(tmp_path, unit):
     path = write(tmp_path / "a.txt", "x" + unit * 1_000_000)
     assert max(len(passage.text.encode()) for passage in passages(path)) <= 1 << 20
-    assert max(piece.size for piece in split_file(path, ReadOptions(), 300_000)) < 320_000
+    assert max(size for _, _, size in split_file(path, ReadOptions(), 300_000)) < 320_000
     assert documents(path, 300_000) == [path.read_text("utf-8")]
 
 
@@ -52,35 +52,37 @@ def test_one_endless_line_comes_in_bounded_passages(tmp_path, unit):
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     line = {"a.csv": "1,{}\n", "a.json": '{{"text": "{}"}},\n'}.get(name, '{{"text": "{}"}}\n').format("word " * 2000)
     start, end = {"a.csv": ("id,text\n", ""), "a.json": ("[", "]")}.get(name, ("", ""))
-    (piece,) = split_file(write(tmp_path / name, start + line * 4000 + end), ReadOptions(), 1 << 30)
+    path = write(tmp_path / name, start + line * 4000 + end)
     tracemalloc.start()
     try:
-        size = sum(len(passage.text) for passage in read_piece(piece, ReadOptions(), Counter()))
+        size = sum(len(passage.text) for passage in read_span(path, 0, path.stat().st_size, ReadOptions(), Counter()))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert size >= 40_000_000 > 2.5 * peak
 
 
-def test_any_piece_can_be_read_alone_with_the_rule_from_the_top_of_the_file(tmp_path):
+def test_any_span_can_be_read_alone_with_the_rule_from_the_top_of_the_file(tmp_path):
     rows = [{"text": f"text {n}", "content": "other"} for n in range(50)] + [{"content": "other"}] * 50
-    pieces = split_file(write(tmp_path / "a.jsonl", jsonl(rows)), ReadOptions(), 200)
-    assert len(pieces) > 10
+    path = write(tmp_path / "a.jsonl", jsonl(rows))
+    spans = split_file(path, ReadOptions(), 200)
+    assert len(spans) > 10
     dropped, read = Counter(), {}
-    for piece in random.Random(0).sample(pieces, len(pieces)):
-        read[piece] = list(read_piece(pickle.loads(pickle.dumps(piece)), ReadOptions(), dropped))
-    assert [passage.text for piece in pieces for passage in read[piece]] == [f"text {n}" for n in range(50)]
+    for span in random.Random(0).sample(spans, len(spans)):
+        read[span] = list(read_span(path, *span[:2], ReadOptions(), dropped))
+    assert [passage.text for span in spans for passage in read[span]] == [f"text {n}" for n in range(50)]
     assert dropped == {"no text": 50}
 
 
 def test_a_file_that_shrank_or_vanished_is_an_error(tmp_path):
-    piece = split_file(write(tmp_path / "a.txt", "many words"), ReadOptions(), 100)[0]
-    write(piece.path, "few")
+    path = write(tmp_path / "a.txt", "many words")
+    start, stop, _ = split_file(path, ReadOptions(), 100)[0]
+    write(path, "few")
     with pytest.raises(UserError, match="changed while"):
-        list(read_piece(piece, ReadOptions(), Counter()))
-    piece.path.unlink()
+        list(read_span(path, start, stop, ReadOptions(), Counter()))
+    path.unlink()
     with pytest.raises(UserError, match="cannot be read"):
-        list(read_piece(piece, ReadOptions(), Counter()))
+        list(read_span(path, start, stop, ReadOptions(), Counter()))
 
 
 def test_blank_prose_is_counted_and_a_minimum_score_is_not_ignored(tmp_path):

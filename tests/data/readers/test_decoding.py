@@ -45,7 +45,7 @@ def test_a_file_saved_another_way_gives_the_same_text(tmp_path, way):
 
 
 @pytest.mark.parametrize(("text", "encoding"), [(FRENCH, "cp1252"), (RUSSIAN, "cp1251"), ("Café", "cp1252")])
-def test_a_legacy_encoding_is_refused_with_the_offset_and_a_guess_that_works(tmp_path, text, encoding):
+def test_a_legacy_encoding_is_refused_with_the_offset_and_the_flag_to_pass(tmp_path, text, encoding):
     text = "plain\n" * 200_000 + text
     path = write(tmp_path / "old.txt", text.encode(encoding))
     offset = next(index for index, byte in enumerate(path.read_bytes()) if byte > 127)
@@ -115,5 +115,5 @@ def test_real_books_read_as_python_reads_them(shared):
     for name, encoding in books.items():
         path = shared / "data" / "books" / f"{name}.txt"
         assert documents(path, 20_001, encoding="cp1251") == [path.read_text(encoding)]
-    with pytest.raises(UserError, match="looks like cp1251"):
+    with pytest.raises(UserError, match=r"--data\.encoding cp1251"):
         documents(path)

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_lightning.data.readers import ReadOptions, describe_columns, is_prose, json_records
+from lm_lightning.data.readers import ReadOptions, json_records
+from lm_lightning.data.readers.files import describe_columns, is_prose
 from lm_lightning.errors import UserError
 from tests.data.readers.reading import documents, jsonl, write
 
@@ -127,7 +128,7 @@ def test_real_files_read_as_the_json_module_reads_them(shared):
         assert documents(path, 300_000) == [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
     path = shared / "data/finetune/sharegpt_glaive.json"
     chats = [row["conversations"] for row in json.loads(path.read_bytes())]
-    assert documents(path) == ["\n".join(turn["value"] for turn in chat) for chat in chats]
+    assert documents(path, rules=1) == ["\n".join(turn["value"] for turn in chat) for chat in chats]
 
 
 def test_a_wrapped_list_is_not_lost_to_a_status_or_a_misspelt_column(tmp_path):

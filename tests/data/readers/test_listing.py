@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from lm_lightning.data.readers import find_files, split_of
+from lm_lightning.data.readers import split_of
+from lm_lightning.data.readers.listing import find_files
 from lm_lightning.errors import UserError
 from tests.data.readers.reading import documents, write
 
@@ -12,9 +13,9 @@ def make(root, names):
         write(root / name, "words")
 
 
-def listed(root, pattern=""):
+def listed(root, pattern="", rules=2):
     """The train, validation and test names, each joined by spaces, and the reasons by name."""
-    listing = find_files(str(root / pattern))
+    listing = find_files(str(root / pattern), rules)
     splits = (listing.train, listing.validation, listing.test)
     names = [" ".join(path.relative_to(root).as_posix() for path in paths) for paths in splits]
     return *names, {path.relative_to(root).as_posix(): reason for path, reason in listing.passed_over}
@@ -72,7 +73,7 @@ def test_each_file_counts_once_through_links_and_a_held_out_name_wins(tmp_path, 
 )
 def test_splits_are_recognised_by_their_names_and_look_alikes_are_not(tmp_path, train, validation, test):
     make(tmp_path, f"{train} {validation} {test}")
-    found = listed(tmp_path)
+    found = listed(tmp_path, rules=1)
     assert [set(names.split()) for names in found[:3]] == [set(names.split()) for names in (train, validation, test)]
 
 

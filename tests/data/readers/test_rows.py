@@ -5,7 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lm_lightning.data.readers import ReadOptions, choose_rule, choose_rule_from_schema, describe_columns
+from lm_lightning.data.readers import ReadOptions
+from lm_lightning.data.readers.files import describe_columns
+from lm_lightning.data.readers.rows import RowFilter, example_row
 from lm_lightning.errors import UserError
 from tests.data.readers.reading import documents, jsonl, write
 
@@ -35,15 +37,19 @@ SHAPES = [
 ]
 
 
+def choose_rule(rows, column, where):
+    return RowFilter(rows, ReadOptions(column=column), where).rule
+
+
 @pytest.mark.parametrize(("row", "column", "description", "text"), SHAPES, ids=[shape[2] for shape in SHAPES])
 def test_every_row_shape_gives_its_text_from_rows_schemas_and_files(tmp_path, row, column, description, text):
     table = pa.Table.from_pylist([row])
     rule = pickle.loads(pickle.dumps(choose_rule([row], column, "here")))
-    assert rule == choose_rule_from_schema(table.schema, column, "here")
+    assert rule == choose_rule([example_row(table.schema)], column, "here")
     assert (rule.description, rule.text({name: row[name] for name in rule.columns})) == (description, text)
     pq.write_table(table, tmp_path / "a.parquet")
     for path in (tmp_path / "a.parquet", write(tmp_path / "a.jsonl", jsonl([row]))):
-        assert documents(path, column=column) == [text]
+        assert documents(path, column=column, rules=1) == [text]
         assert describe_columns(path, ReadOptions(column=column)) == description
 
 
