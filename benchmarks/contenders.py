@@ -1,7 +1,7 @@
 """The implementations that are timed. Each builds a model and a function from (inputs, targets) to its loss.
 
-`compiled` is a mode of `torch.compile`, or None. Libraries are imported inside the builders: a process holds only
-its own, and litgpt's environment cannot import ours.
+`compiled` is a mode of `torch.compile`, or None. Libraries are imported inside the builders: each process then loads
+only the one it times, and litgpt's environment cannot import ours.
 """
 
 from collections.abc import Callable
@@ -60,7 +60,7 @@ def ours(work: Work, compiled: str | None, device: Any) -> Built:
 
 
 def with_full_logits(model: Any, logits: Callable[[Any], Any], compiled: str | None) -> Built:
-    """A peer is compiled together with its loss, which is where compiling gains it most."""
+    """Compile a peer together with its loss, which is where it gains most from compiling."""
     import torch
 
     def loss(inputs: Any, targets: Any) -> Any:

@@ -15,7 +15,7 @@ CASES = {  # name: the size that grows, and the shape that it grows from
 
 def main(argv: list[str] | None = None) -> None:
     options = parse(argv, __doc__, CASES)
-    print("Added: peak memory less the size after imports. Activations: that, less the weights and their gradients.")
+    print("Added: peak memory minus the size after imports. Activations: that, minus the weights and their gradients.")
     print_header("Work", "Seconds", "Added MB", "Activations, MB", "Growth in time", "Growth in activations")
     for name in options.names:
         size, shape = CASES[name]

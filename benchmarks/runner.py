@@ -39,9 +39,9 @@ def parse(argv: list[str] | None, about: str | None, names: Collection[str], **s
 
 
 def measure(options: argparse.Namespace, task: str, jobs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Run each job in a process of its own. They take turns at their repeats, so a drift in the machine falls on all.
+    """Run each job in its own process. The jobs alternate their repeats, so that noise affects them equally.
 
-    A job may name its own `task` and `python`. One that fails gives `error` in place of its result.
+    A job may name its own `task` and `python`. A failed job returns `error` instead of a result.
     """
     workers = [Worker({"task": task} | vars(options) | job) for job in jobs]
     while waiting := [worker for worker in workers if worker.result is None]:

@@ -17,13 +17,13 @@ def main(argv: list[str] | None = None) -> None:
     options = parse(argv, __doc__, REFERENCE, eager=eager, large=large)
     works = QUICK if options.quick else LARGE if options.large else REFERENCE
     modes = list(MODES)[: 1 if options.eager else 3 if options.device == "cuda" else 2]
-    print("Of peak: 6 x active matrix weights x tokens/s, over the rate of a large matrix product in the same turns.")
-    print("Added: the peak less the size after imports.")
+    print("Of peak: 6 x active matrix weights x tokens/s, over the rate of a large matmul in the same turns.")
+    print("Added: the peak minus the size after imports.")
     print_header("Work", "Implementation", "Mode", "Seconds", "Tokens/s", "Of peak", "Peak MB", "Added MB")
     ratios, results = [], []
     for name in options.names:
         work, jobs, ours, peers = works[name], [], [], []
-        # Without its CUDA kernel, which is a download of its own, transformers' RWKV is no fair peer on a GPU.
+        # transformers' RWKV needs a separately downloaded CUDA kernel. Without it, a GPU comparison is unfair.
         rivals = [] if (name, options.device) == ("rwkv", "cuda") else PEERS.get(name, [])
         for mode, contender in product(modes, ["ours", *rivals]):
             python = PYTHONS.get(contender, ROOT / sys.executable)
@@ -32,9 +32,9 @@ def main(argv: list[str] | None = None) -> None:
                 jobs.append(job | {"python": str(python)})
             else:
                 print_row(work, contender, mode, "not installed: run `make bench`", *[""] * 4)
-        peak, *measured = measure(options, "training_steps", [{"task": "product_peak"}, *jobs])
+        peak, *measured = measure(options, "training_steps", [{"task": "matmul_peak"}, *jobs])
         finished([peak])
-        print_row("A large product", peak["machine"], "", f"{peak['flops'] / 1e9:,.0f} GFLOP/s", *[""] * 4)
+        print_row("A large matmul", peak["machine"], "", f"{peak['flops'] / 1e9:,.0f} GFLOP/s", *[""] * 4)
         results += measured
         for job, result in zip(jobs, measured, strict=True):
             contender, mode = job["contender"], job["mode"]

@@ -39,8 +39,8 @@ def peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def product_peak(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """The rate of a large matrix product: the best of five in each turn, and the median of the turns."""
+def matmul_peak(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """The FLOP/s of a large matmul: the best of five in each turn, then the median over the turns."""
     from lm_lightning.ops.onednn import onednn_matmuls
 
     size = 128 if job["quick"] else 2048 if device.type == "cpu" else 8192
@@ -70,7 +70,7 @@ def training_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     def turn() -> float:
         if device.type == "cpu":
             return timed(step, device)
-        timed(lambda: [step() for _ in range(3)], device)  # takes its memory back, and at first records CUDA graphs
+        timed(lambda: [step() for _ in range(3)], device)  # reallocates the memory; the first turn records CUDA graphs
         seconds = timed(lambda: [step() for _ in range(GPU_STEPS)], device) / GPU_STEPS
         model.zero_grad()
         torch.cuda.empty_cache()  # for the other contenders
@@ -111,7 +111,7 @@ def perform(job: dict[str, Any]) -> dict[str, Any]:
         torch.set_float32_matmul_precision("high")  # TF32 for what autocast leaves, as in `fit`
     if job["threads"]:
         torch.set_num_threads(job["threads"])
-    return {task.__name__: task for task in (product_peak, training_steps, decoding)}[job["task"]](job, device)
+    return {task.__name__: task for task in (matmul_peak, training_steps, decoding)}[job["task"]](job, device)
 
 
 if __name__ == "__main__":

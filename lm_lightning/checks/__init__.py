@@ -1,4 +1,4 @@
-"""Tests of the properties that every causal language model must have, for `lm-lightning check`."""
+"""The checks behind `lm-lightning check`: properties that every causal language model must have."""
 
 from lm_lightning.checks.suite import Result, run_checks
 

@@ -17,9 +17,9 @@ from lm_lightning.errors import require
 from lm_lightning.models import LanguageModel
 from lm_lightning.optim.build import build_optimizer
 
-WINDOW = 67  # past the end of any chunk of up to 64 steps, and a prime, so that no other axis is taken for time
-SHORT_WINDOW = 17  # where length is not the point
-SAME_SHAPE, OTHER_SHAPE = 1e-4, 1e-3  # tolerances: kernels for another shape round differently
+WINDOW = 67  # longer than a chunk of 64 steps, and a prime, so that no other axis is mistaken for time
+SHORT_WINDOW = 17  # for the checks that do not depend on length
+SAME_SHAPE, OTHER_SHAPE = 1e-4, 1e-3  # tolerances; a kernel for another shape rounds differently
 MODES = ("eval", "training")
 OVERFIT_STEPS, OVERFIT_LOSS = 200, 1.0
 PROSE = "The river was high that spring, and the people who lived near it moved their things to the upper floors."
@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 
 class Failed(Exception):
-    """The message says where to look."""
+    """The model failed the check. The message says where to look."""
 
 
 class Skipped(Exception):
@@ -40,15 +40,15 @@ class Skipped(Exception):
 
 
 def run_checks(model: LanguageModel) -> Iterator[Result]:
-    """Run each check in turn. The model and torch's random state are left as they were."""
+    """Run each check in turn. The model and torch's random state are left unchanged."""
     time = min(WINDOW, model.seq_len, model.max_len or WINDOW)
     require(time >= 4, f"the checks need windows of 4 tokens or more, not {time}: raise --data.seq_len")
     ids = torch.randint(model.vocab_size, (2, time + 1), generator=torch.Generator().manual_seed(0))
-    shaken = randomised(model)
+    noisy = randomised(model)
     for name, check, as_built in CHECKS:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            subject = copy.deepcopy(model).cpu().float() if as_built else shaken
+            subject = copy.deepcopy(model).cpu().float() if as_built else noisy
             result = _attempt(name, check, subject.eval(), ids)
         yield result
 
@@ -69,24 +69,24 @@ def _attempt(name: str, check: Callable[[LanguageModel, Tensor], str], model: La
 
 @torch.no_grad()
 def randomised(model: LanguageModel) -> LanguageModel:
-    """A float32 copy with noise on every parameter. A layer whose output starts at zero would hide any fault."""
-    shaken, generator = copy.deepcopy(model).cpu(), torch.Generator().manual_seed(0)
-    for parameter in shaken.parameters():
+    """A float32 copy with noise on each parameter. Without noise, a layer that starts at zero would hide any fault."""
+    noisy, generator = copy.deepcopy(model).cpu(), torch.Generator().manual_seed(0)
+    for parameter in noisy.parameters():
         spread = 0.5 * max(parameter.shape[-1], 16) ** -0.5 if parameter.ndim > 1 else 0.1
         parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=spread)
-    return shaken.float()
+    return noisy.float()
 
 
-def in_mode(model: LanguageModel, ids: Tensor, mode: str) -> Trace:
-    """A trace in `eval` mode without gradients, or in `training` mode with them: batch statistics leak only then."""
+def trace_in_mode(model: LanguageModel, ids: Tensor, mode: str) -> Trace:
+    """Trace in `eval` mode without gradients, or in `training` mode with them. Batch norm leaks only in training."""
     for module in model.train(mode == "training").modules():
-        if isinstance(module, nn.Dropout):  # its mask may follow a shape that follows the data, as in an expert
+        if isinstance(module, nn.Dropout):  # inside an expert, its mask's shape would depend on the data
             module.eval()
     with torch.set_grad_enabled(model.training):
         return trace(model, ids)
 
 
-def forbid(problem: str, context: str) -> None:
+def fail_if(problem: str, context: str) -> None:
     if problem:
         raise Failed(f"{context}, {problem}")
 
@@ -102,9 +102,10 @@ def gradients(model: LanguageModel, loss: Tensor) -> dict[str, Tensor | None]:
     return dict(zip(trained, torch.autograd.grad(loss, list(trained.values()), allow_unused=True), strict=True))
 
 
-def forbid_gradients(grads: dict[str, Tensor | None], bad: Callable[[Tensor | None], object], fault: str) -> None:
+def fail_if_any_gradient(grads: dict[str, Tensor | None], bad: Callable[[Tensor | None], object], fault: str) -> None:
     if names := [name for name, grad in grads.items() if bad(grad)]:
-        raise Failed(f"{fault} for {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3))
+        others = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        raise Failed(f"{fault} for {', '.join(names[:3])}{others}")
 
 
 def not_finite(grad: Tensor | None) -> bool:
@@ -114,11 +115,11 @@ def not_finite(grad: Tensor | None) -> bool:
 def check_future(model: LanguageModel, ids: Tensor) -> str:
     ids, time = ids[:, :-1], ids.shape[1] - 1
     for mode in MODES:
-        before = in_mode(model, ids, mode)
+        before = trace_in_mode(model, ids, mode)
         for cut in (time - 1, time // 3):
             changed = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % model.vocab_size], 1)
-            problem = difference(before, in_mode(model, changed, mode), SAME_SHAPE, time=cut)
-            forbid(problem and f"earlier {problem}", f"when tokens from position {cut} on change in {mode} mode")
+            problem = difference(before, trace_in_mode(model, changed, mode), SAME_SHAPE, time=cut)
+            fail_if(problem and f"earlier {problem}", f"when tokens from position {cut} on change in {mode} mode")
     return f"{time} positions, in eval and training mode"
 
 
@@ -126,18 +127,18 @@ def check_future(model: LanguageModel, ids: Tensor) -> str:
 def check_length(model: LanguageModel, ids: Tensor) -> str:
     whole, lengths = trace(model, ids[:, :-1]), (1, ids.shape[1] // 2)
     for time in lengths:
-        forbid(difference(whole, trace(model, ids[:, :time]), OTHER_SHAPE, time=time), f"in a window cut to {time}")
+        fail_if(difference(whole, trace(model, ids[:, :time]), OTHER_SHAPE, time=time), f"in a window cut to {time}")
     return f"prefixes of {lengths[0]} and {lengths[1]} tokens"
 
 
 def check_rows(model: LanguageModel, ids: Tensor) -> str:
     ids = ids[:, :-1][:, :SHORT_WINDOW]
     with torch.no_grad():
-        forbid(difference(trace(model, ids), trace(model, ids[:1]), OTHER_SHAPE, rows=1), "when a row runs alone")
+        fail_if(difference(trace(model, ids), trace(model, ids[:1]), OTHER_SHAPE, rows=1), "when a row runs alone")
     changed = torch.stack([ids[0], (ids[1] + 1) % model.vocab_size])
     for mode in MODES:
-        problem = difference(in_mode(model, ids, mode), in_mode(model, changed, mode), SAME_SHAPE, rows=1)
-        forbid(problem, f"when another row changes in {mode} mode")
+        problem = difference(trace_in_mode(model, ids, mode), trace_in_mode(model, changed, mode), SAME_SHAPE, rows=1)
+        fail_if(problem, f"when another row changes in {mode} mode")
     return "a row alone, and beside others"
 
 
@@ -158,15 +159,15 @@ def check_first_loss(model: LanguageModel, ids: Tensor) -> str:
 
 def check_gradients(model: LanguageModel, ids: Tensor) -> str:
     grads = gradients(model, mean_loss(model.train(), ids)[0])
-    forbid_gradients(grads, lambda grad: grad is None or not grad.any(), "no gradient")
-    forbid_gradients(grads, not_finite, "a gradient that is not finite")
+    fail_if_any_gradient(grads, lambda grad: grad is None or not grad.any(), "no gradient")
+    fail_if_any_gradient(grads, not_finite, "a gradient that is not finite")
     return f"{len(grads)} tensors"
 
 
 def check_overfit(model: LanguageModel, ids: Tensor) -> str:
-    """With plain Adam and no dropout, so that only the architecture is on trial."""
+    """Use plain Adam and no dropout, so that the result depends only on the architecture."""
     ids, first = ids[:, :SHORT_WINDOW], None
-    build_optimizer(model.parameter_groups(), model.optim)  # refuses groups that the model does not have
+    build_optimizer(model.parameter_groups(), model.optim)  # raises if the config names an unknown group
     lr = max(0.3 / model.features(ids[:, :1]).hidden.shape[-1], 3e-4)
     optimizer = torch.optim.Adam(model.parameters(), lr=min(lr, 1e-2), betas=(0.8, 0.95), fused=True)
     for step in range(OVERFIT_STEPS):
@@ -193,9 +194,9 @@ def check_cache(model: LanguageModel, ids: Tensor) -> str:
     whole, ones = trace(model, ids), [1] * min(time // 4, 4)
     rest = time - 2 * len(ones)
     problem = difference(whole, trace(model, ids, [rest, *ones, *ones]), OTHER_SHAPE)
-    forbid(problem, "token by token after a prompt")
+    fail_if(problem, "token by token after a prompt")
     problem = difference(whole, trace(model, ids, [*ones, rest, len(ones)]), OTHER_SHAPE)
-    forbid(problem, "with several tokens after a cache")
+    fail_if(problem, "with several tokens after a cache")
     return "single tokens and longer pieces"
 
 
@@ -207,7 +208,7 @@ def check_bfloat16(model: LanguageModel, ids: Tensor) -> str:
     detail = f"loss {loss:.3f}, and {exact:.3f} in float32"
     if not abs(loss - exact) < 0.05 * exact:
         raise Failed(f"{detail}: keep long sums and exponentials in float32")
-    forbid_gradients(gradients(model, objective), not_finite, "a gradient that is not finite")
+    fail_if_any_gradient(gradients(model, objective), not_finite, "a gradient that is not finite")
     return detail
 
 
@@ -216,14 +217,14 @@ def check_checkpoint(model: LanguageModel, ids: Tensor) -> str:
     ids = ids[:, :-1][:, :SHORT_WINDOW]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         checkpoint.save(model, Path(folder, "check.ckpt"))
-        torch.manual_seed(1234)  # so that a random tensor which was not stored comes back different
+        torch.manual_seed(1234)  # a random tensor that was not saved then differs after loading
         loaded = checkpoint.load(Path(folder, "check.ckpt"), type(model)).float()
         problem = difference(trace(model, ids), trace(loaded, ids), SAME_SHAPE)
-    forbid(problem and f"{problem}: is each of its tensors a parameter or a buffer?", "after loading")
+    fail_if(problem and f"{problem}: is each of its tensors a parameter or a buffer?", "after loading")
     return "the same logits"
 
 
-CHECKS = [  # name, function, and whether it takes the weights as built, not randomised
+CHECKS = [  # name, function, and whether it needs the initial weights instead of randomised ones
     ("no leak from the future", check_future, False),
     ("independent of length", check_length, False),
     ("independent of other rows", check_rows, False),

@@ -1,4 +1,4 @@
-"""Comparing two runs of a model module by module, to say where they part."""
+"""Compares two forward passes module by module, to find where they first differ."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from lm_lightning.models import Cache, LanguageModel
 
 LOGITS = ("", 0)
 Trace = dict[tuple[str, int], Tensor]
-"""(module name, call number): its output, (batch, time, ...), in the order in which the modules finished."""
+"""Maps (module name, call number) to that call's (batch, time, ...) output, in order of completion."""
 
 
 def trace(model: LanguageModel, ids: Tensor, pieces: Sequence[int] | None = None) -> Trace:
-    """Run the model in one pass, or through a cache in pieces of these lengths. Any dropout draws the same masks."""
+    """Run the model in one pass, or through a cache in pieces of the given lengths. Seeds torch, for equal dropout."""
     parts: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
     calls: Counter[str] = Counter()
     inputs, cache = (ids.split(list(pieces), 1), Cache()) if pieces else ([ids], None)
@@ -45,7 +45,7 @@ def trace(model: LanguageModel, ids: Tensor, pieces: Sequence[int] | None = None
 
 
 def difference(one: Trace, other: Trace, tolerance: float, rows: int | None = None, time: int | None = None) -> str:
-    """How the logits of the first rows and positions differ, and where that starts; empty if they agree.
+    """Describe how the logits differ in the first `rows` and `time` positions, or return "" if they agree.
 
     The tolerance is relative to the standard deviation of the output.
     """
@@ -60,4 +60,4 @@ def difference(one: Trace, other: Trace, tolerance: float, rows: int | None = No
     where = f"first in the output of {first[0]}" if first[0] else "in `logits`"
     if not all(side[LOGITS].isfinite().all() for side in (one, other)):
         return f"logits are not finite, {where}"
-    return f"logits move by {gap(LOGITS):.2g} of their spread, {where}"
+    return f"logits move by {gap(LOGITS):.2g} standard deviations, {where}"

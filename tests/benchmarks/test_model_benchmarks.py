@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import decoding, growth, runner, steps, worker
+from benchmarks import decoding, fast_paths, growth, runner, steps, worker
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,13 @@ def test_each_benchmark_prints_its_table_and_peers_have_our_size(benchmark, flag
     output = capsys.readouterr().out
     assert sum(line.startswith(("| GCLM", "| GPT", "| RWKV", "| SpikeWhale")) for line in output.splitlines()) == rows
     assert ("not installed" in output) == (benchmark is steps)
+
+
+def test_each_fast_path_is_compared_with_a_plain_form_that_has_the_same_gradients(capsys):
+    fast_paths.main(["--quick", "--repeats", "1", "--device", "cpu"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[3:]]
+    replaced = {row[0].strip("| ") for row in rows if row[4] != row[5].strip(" |")}  # the operation counts differ
+    assert len(rows) == 6 and replaced == set(fast_paths.CASES) - {"onednn"}
 
 
 def test_a_worker_that_fails_ends_the_benchmark_with_its_error():

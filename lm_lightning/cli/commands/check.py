@@ -1,4 +1,4 @@
-"""`check`: a table of the properties that the model of a config must have."""
+"""The `check` command: test a config's model for common faults, and print one line for each check."""
 
 from lm_lightning.checks import run_checks
 from lm_lightning.cli.building import build_corpus, build_model
@@ -13,5 +13,6 @@ def main(argv: list[str]) -> None:
     failed = []
     for name, status, detail in run_checks(model):
         print(f"{status}  {name:<31} {detail}", flush=True)
-        failed += [name] * (status == "FAIL")
+        if status == "FAIL":
+            failed.append(name)
     require(not failed, f"the model failed: {'; '.join(failed)}")
