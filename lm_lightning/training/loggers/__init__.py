@@ -1,6 +1,8 @@
-"""Loggers that go on, without lost or doubled steps, when a run does."""
+"""Loggers that resume with a run, and record each step once."""
 
 from lm_lightning.training.loggers.base import RunLogger, run_loggers
+from lm_lightning.training.loggers.csv import CsvLogger
+from lm_lightning.training.loggers.tensorboard import TensorBoardLogger
 from lm_lightning.training.loggers.wandb import WandbLogger
 
-__all__ = ["RunLogger", "WandbLogger", "run_loggers"]
+__all__ = ["CsvLogger", "RunLogger", "TensorBoardLogger", "WandbLogger", "run_loggers"]

@@ -1,67 +1,128 @@
-"""metrics.csv: one row a step. Lightning's own logger deletes the file when a run goes on."""
+"""metrics.csv, with one row for each step. Lightning's CSVLogger cannot resume: it deletes the file."""
 
 import csv
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
 from lm_lightning import storage
+from lm_lightning.errors import UserError, printable, require
 from lm_lightning.training.folder import RunFolder
 from lm_lightning.training.loggers.base import RunLogger
 
+Rows = dict[int, dict[str, float]]  # the metrics of each step
+REMEDY = "save it as a UTF-8 CSV file of plain numbers, with the header in its first line"
 
-def _line(cells: Iterable[Any]) -> bytes:
+
+def read_metrics(path: Path) -> Rows:
+    """Read a metrics.csv, also after a spreadsheet has saved it with semicolons, tabs or decimal commas."""
+    try:
+        text = path.read_text("utf-8-sig")
+        header = re.match(r'"?step"?([,;\t]|$)', text, re.MULTILINE)
+        if not header:
+            raise UserError(f"{path} does not start with the column `step`: {REMEDY}")
+        names, *lines = csv.reader(io.StringIO(text), delimiter=header[1] or ",")
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise UserError(f"{path} is not a UTF-8 CSV file: {REMEDY}") from error
+    if lines and len(lines[-1]) < len(names) and not text.endswith("\n"):  # a kill cut this line short
+        lines.pop()
+    marks = {mark for cells in lines for mark in ",." if mark in "".join(cells)}
+    require(len(marks) < 2, f"{path} has both commas and points in its numbers, which is ambiguous: {REMEDY}")
+
+    rows: Rows = {}
+    for number, cells in enumerate(lines, start=2):
+        require(not any(cells[len(names) :]), f"line {number} of {path} has more cells than the header: {REMEDY}")
+        try:
+            if row := {name.strip(): _parse(cell) for name, cell in zip(names, cells, strict=False) if cell.strip()}:
+                step = int(row.pop("step"))
+                require(step not in rows, f"line {number} of {path} repeats step {step}: remove that line")
+                rows[step] = row
+        except (ValueError, KeyError, OverflowError) as error:
+            problem = printable(f"line {number} of {path} is not a step and its numbers ({error})")
+            raise UserError(f"{problem}: {REMEDY}") from error
+    return dict(sorted(rows.items()))
+
+
+def _parse(cell: str) -> float:
+    return int(cell) if cell.isdecimal() else float(cell.replace(",", "."))
+
+
+def _encode(lines: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(cells)
+    csv.writer(text, lineterminator="\n").writerows(lines)
     return text.getvalue().encode()
 
 
 class CsvLogger(RunLogger):
-    row: dict[str, Any]  # the last one, which stands in the file from `offset` to `end`
-    offset: int
-    end: int
+    """Writes `save_dir`/metrics.csv. Each row reaches the file at once, and later values for its step join it."""
+
+    def __init__(self, save_dir: str | Path = ".") -> None:
+        super().__init__()
+        self._path = Path(save_dir) / "metrics.csv"
+        self._opened = False
+        self._columns: list[str] = []
+        self._tail: Rows = {}  # the last rows, which can change without rewriting the file
+        self._tail_offset = 0  # where they start in the file
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._path.parent)
 
     def open(self, folder: RunFolder, step: int, tokens: int) -> None:
-        self.path, self.columns = folder.metrics, ["step"]
-        self._rewrite(up_to=step)
+        self._path = folder.metrics
+        self._drop_rows_after(step)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        metrics = {key: value for key, value in metrics.items() if key not in ("step", "epoch")}
-        if new := [key for key in metrics if key not in self.columns]:
-            self.columns += new
-            self._rewrite(up_to=float("inf"))
-        if step != int(self.row.get("step", -1)):
-            self.row, self.offset = {"step": step}, self.end
-        self.row |= metrics
-        with self.path.open("r+b") as file:  # more values for the same step replace its row
-            file.seek(self.offset)
-            file.write(_line(self.row.get(column, "") for column in self.columns))
-            self.end = file.truncate()
+        step = max(self._tail, default=0) if step is None else step
+        if not self._opened and "train/loss" in metrics:  # in a plain Trainer, this is where training resumed
+            self._drop_rows_after(step)
+        values = {
+            name: int(value) if isinstance(value, int) else float(value)
+            for name, value in metrics.items()
+            if name not in ("step", "epoch")
+        }
+        if self._tail and step >= min(self._tail) and values.keys() <= set(self._columns):
+            self._tail[step] = self._tail.get(step, {}) | values
+            self._write_tail()
+        else:
+            rows = self._read()
+            self._rewrite(rows | {step: rows.get(step, {}) | values})
 
-    @rank_zero_only
-    def save(self) -> None:
-        with self.path.open("ab") as file:
-            os.fsync(file.fileno())
+    def sync(self) -> None:
+        if self._tail:
+            with self._path.open("ab") as file:
+                os.fsync(file.fileno())
 
-    def _rows(self) -> Iterator[dict[str, str]]:
-        if self.path.exists():
-            with self.path.open(encoding="utf-8-sig", newline="") as file:
-                reader = csv.DictReader(line for line in file if line.endswith("\n"))  # a kill can cut the last line
-                self.columns += [name for name in reader.fieldnames or () if name not in self.columns]
-                yield from reader
+    def _read(self) -> Rows:
+        return read_metrics(self._path) if self._path.exists() else {}
 
-    def _rewrite(self, up_to: float) -> None:
-        self.row = {}
-        rows = (row for row in self._rows() if int(row["step"]) <= up_to)
-        row = next(rows, None)  # reads the header, too
-        with storage.replacing(self.path) as file:
-            self.offset = file.write(_line(self.columns))
-            while row is not None:
-                self.row, self.offset = row, file.tell()
-                file.write(_line(row.get(column, "") for column in self.columns))
-                row = next(rows, None)
-            self.end = file.tell()
+    def _drop_rows_after(self, last: int) -> None:
+        self._opened = True
+        self._rewrite({step: row for step, row in self._read().items() if step <= last})
+
+    def _rewrite(self, rows: Rows) -> None:
+        self._columns = list(dict.fromkeys([*self._columns, *(name for row in rows.values() for name in row)]))
+        content = _encode([["step", *self._columns]]) + self._lines(rows)
+        with storage.replacing(self._path) as file:
+            file.write(content)
+        self._keep_tail(rows, end=len(content))
+
+    def _write_tail(self) -> None:
+        with self._path.open("r+b") as file:
+            file.seek(self._tail_offset)
+            file.write(self._lines(self._tail))
+            self._keep_tail(self._tail, end=file.truncate())
+
+    def _keep_tail(self, rows: Rows, end: int) -> None:
+        """Keep two rows, because `self.log` counts steps from 0 and so reports for the row before the last."""
+        self._tail = dict(sorted(rows.items())[-2:])
+        self._tail_offset = end - len(self._lines(self._tail))
+
+    def _lines(self, rows: Rows) -> bytes:
+        return _encode([step, *(rows[step].get(name, "") for name in self._columns)] for step in sorted(rows))

@@ -3,9 +3,10 @@
 from typing import Any
 
 from lm_lightning.errors import UserError, import_extra, require
-from lm_lightning.training.loggers.wandb import X_AXIS, login_problem
+from lm_lightning.training.loggers.wandb import X_AXIS
+from lm_lightning.training.loggers.wandb_session import offline_reason
 
-# section: {panel title: a metric, or from ^ on a pattern for metrics whose names depend on the run}
+# {section: {panel title: metric}}. A metric that starts with ^ is a pattern, for names that depend on the run.
 CURVES = {
     "Validation": {"Bits per byte": "val/bpb", "Loss": "val/loss", "Perplexity": "val/ppl"},
     "Training": {"Bits per byte": "train/bpb", "Loss": "train/loss", "Perplexity": "train/ppl"},
@@ -48,11 +49,11 @@ def build_workspace(project: str, entity: str) -> Any:
 
 
 def save_workspace(project: str, entity: str | None) -> str:
-    """Add a saved view to the project, and give its address. Existing views are left alone."""
+    """Add a saved view to the project, and return its URL. Existing views are unchanged."""
     import wandb
 
     import_extra("wandb_workspaces", "dashboard")
-    problem = login_problem()
+    problem = offline_reason()
     require(not problem, f"a workspace is saved on W&B's server, and {problem}")
     try:
         entity = entity or wandb.Api().default_entity
@@ -60,8 +61,8 @@ def save_workspace(project: str, entity: str | None) -> str:
         return build_workspace(project, str(entity)).save().url
     except UserError:
         raise
-    except Exception as error:  # the server's refusals share no public class
+    except Exception as error:  # the client has no common exception for the server's refusals
         raise UserError(
             f"W&B did not save the workspace in {entity}/{project}: {error}\n"
-            "Check --project and --entity; a project exists once a run has logged to it"
+            "Check --project and --entity. A project exists only after a run has logged to it"
         ) from error

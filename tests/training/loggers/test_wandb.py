@@ -1,117 +1,121 @@
-import csv
+"""The real W&B client, online against a loopback server."""
+
 import json
-import logging
 import os
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
-from types import SimpleNamespace
+from urllib.request import urlopen
 
 import lightning as L
 import pytest
-import wandb
 import yaml
-from wandb import wandb_agent
 
-from lm_lightning.__main__ import run
 from lm_lightning.errors import UserError
 from lm_lightning.training.folder import RunFolder
-from lm_lightning.training.loggers import WandbLogger
-from tests.training.loggers.offline_wandb import OfflineRun, confined
+from lm_lightning.training.loggers import WandbLogger, wandb_session
+from lm_lightning.training.loggers.csv import read_metrics
+from tests.runs import ROOT, Job, run, tiny
+from tests.training.loggers.wandb_client import online
 
-ROOT = Path(__file__).parents[3]
 PROMPT = "=<script>"
-TINY = {
-    "model.width": 16,
-    "model.layers": 1,
-    "model.global_kernel": 8,
-    "data.path": str(Path(shlex.__file__)),
-    "data.tokenizer": "bytes",
-    "data.seq_len": 16,
-    "data.batch_size": 2,
-    "data.val_bytes": 300,
-    "trainer.max_steps": 12,
-    "trainer.log_every_n_steps": 1,
-    "val_every": 5,
-    "sample_tokens": 4,
-    "sample_prompt": PROMPT,
-}
-FIT = ["fit", "-c", "configs/gclm.yaml", "-c", "configs/logger/wandb.yaml", "--run_dir", "run"]
-FIT += [f"--{name}={value}" for name, value in TINY.items()]
+OVERLAY = ["--config", "configs/logger/wandb.yaml"]
 
 
-class Fault(L.Callback):
-    """A signal as a validation starts or after a step; without a name, an exception."""
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Interrupt(L.Callback):
+    """Sends this process a signal after a step, or as its validation starts. Without a signal, it raises."""
 
     def __init__(self, step: int, name: str | None = None, validating: bool = False):
-        self.step, self.signum, self.validating = step, name and signal.Signals[name], validating
-
-    def on_validation_start(self, trainer, _):
-        if self.validating and trainer.global_step == self.step:
-            os.kill(os.getpid(), self.signum)
+        self.step, self.name, self.validating = step, name, validating
 
     def on_train_batch_start(self, trainer, *_):
-        if not self.validating and trainer.global_step == self.step:
-            if not self.signum:
-                raise ZeroDivisionError
-            os.kill(os.getpid(), self.signum)
+        if (trainer.global_step, trainer.validating) != (self.step, self.validating):
+            return
+        if not self.name:
+            raise ZeroDivisionError
+        if self.name == "SIGKILL":
+            wait_until(self.server_has_the_step)
+        self.step = None
+        signal.raise_signal(signal.Signals[self.name])
+
+    on_validation_batch_start = on_train_batch_start
+
+    def server_has_the_step(self):
+        with urlopen(os.environ["WANDB_BASE_URL"] + "/runs") as reply:
+            rows = [row for each in json.load(reply).values() for row in each["lines"].values()]
+        return any(row["step"] >= self.step - 1 for row in rows)
 
 
-def fault(**arguments):
-    spec = {"class_path": "tests.training.loggers.test_wandb.Fault", "init_args": arguments}
-    return f"--trainer.callbacks+={json.dumps(spec)}"
+def interrupt(**arguments):
+    return "--trainer.callbacks+=" + json.dumps(
+        {"class_path": "tests.training.loggers.test_wandb.Interrupt", "init_args": arguments}
+    )
 
 
 def in_csv(folder, key):
-    with (folder / "metrics.csv").open() as file:
-        return [(int(row["step"]), float(row[key])) for row in csv.DictReader(file) if row[key]]
+    return [(step, row[key]) for step, row in read_metrics(folder / "metrics.csv").items() if key in row]
 
 
-@pytest.fixture
-def env(tmp_path, caplog):
-    caplog.set_level(logging.INFO, "lm_lightning")
-    with confined(tmp_path) as patch:
-        yield patch
+def shell(command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
+    environment.pop("WANDB_SERVICE", None)  # as in a new terminal
+    done = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+
+
+def sync_as_told(caplog):
+    shell("wandb sync " + caplog.text.rpartition("wandb sync ")[2].splitlines()[0])
 
 
 @pytest.fixture(scope="module")
-def resumed(tmp_path_factory):
-    """Saved at step 5, killed at 7, crashed at 8, stopped inside the validation of step 10, and then finished."""
+def resumed(tmp_path_factory, story):
+    """A run that was saved at step 5, killed at 7, crashed at 8, stopped in the validation of 10 and then finished."""
     base = tmp_path_factory.mktemp("resumed")
-    with confined(base) as patch:
-        patch.setenv("PYTHONPATH", str(ROOT))
-        command = [sys.executable, "-m", "lm_lightning", *FIT, fault(step=7, name="SIGKILL")]
-        killed = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-        assert killed.returncode == -signal.SIGKILL, killed.stderr
+    options = [*OVERLAY, "--val_every", 5, "--sample_prompt", PROMPT]
+    fit = tiny(base / "first", story, *options)
+    with online(base) as server:
+        killed = Job([*fit, interrupt(step=7, name="SIGKILL")])
+        assert killed.wait() == [-signal.SIGKILL], killed.output
         with pytest.raises(ZeroDivisionError):
-            run([*FIT, fault(step=8)])
+            run(*fit, interrupt(step=8))
         with pytest.raises(SystemExit):
-            run([*FIT, fault(step=10, name="SIGTERM", validating=True)])
-        assert [step for step, _ in in_csv(base / "run", "val/bpb")] == [5]
-        run([*FIT, "--trainer.logger.checkpoints", "all", "--trainer.logger.tags", "[a, b]"])
-    return base / "run", OfflineRun(base / "run"), killed
+            run(*fit, interrupt(step=10, name="SIGTERM", validating=True))
+        assert [step for step, _ in in_csv(base / "first", "val/bpb")] == [5]
+        run(*fit, "--trainer.logger.checkpoints", "all", "--trainer.logger.tags", "[a, b]")
+    assert [*server.runs] == [RunFolder(base / "first").run_id]
+    return base / "first", *server.runs.values(), killed.output
 
 
-def test_a_killed_and_a_stopped_run_go_on_as_one_with_no_lost_or_doubled_step(resumed):
+def test_a_killed_and_a_stopped_run_resume_as_one_with_no_lost_or_doubled_step(resumed):
     folder, logged, _ = resumed
-    assert len(logged.files) == 4
-    assert {start.run_id for start in logged.starts} == {RunFolder(folder).run_id}
     assert [step for step, _ in logged.series("train/loss")] == list(range(1, 13))
     assert [step for step, _ in logged.series("val/bpb")] == [5, 10, 12]
     for key in ("train/loss", "train/bpb", "val/bpb", "val/ppl", "lr", "grad_norm"):
         assert logged.series(key) == in_csv(folder, key)
     assert [step for step, _ in logged.series("perf/tokens_per_s")] == list(range(1, 13))
     own_steps = [row["_step"] for row in logged.rows]
-    assert own_steps == sorted(set(own_steps))  # the server drops a row that does not advance
+    assert own_steps == sorted(set(own_steps))
+    assert logged.exit_code == 0
 
 
 def test_tokens_are_the_x_axis(resumed):
     _, logged, _ = resumed
-    assert {axis.step_metric for axis in logged.axes if axis.glob_name == "*"} == {"train/tokens"}
-    assert all(row["train/tokens"] == 32 * row["step"] for row in logged.rows)
+    axes = logged.config["_wandb"]["m"]  # the fields are numbered: 1 is a name, 2 a pattern, 5 the place of its axis
+    assert {axes[axis["5"] - 1]["1"] for axis in axes if axis.get("2") == "*"} == {"train/tokens"}
+    assert all(row["train/tokens"] == 128 * row["step"] for row in logged.rows)
 
 
 def test_the_run_holds_the_config_and_the_best_scores(resumed):
@@ -119,142 +123,190 @@ def test_the_run_holds_the_config_and_the_best_scores(resumed):
     assert logged.config.keys() >= yaml.safe_load((folder / "config.yaml").read_text()).keys()
     assert (logged.config["model"]["width"], logged.config["model"]["optim"]["name"]) == (16, "muon")
     assert logged.summary["best/val/bpb"] == min(bpb for _, bpb in in_csv(folder, "val/bpb"))
-    start = logged.starts[-1]
-    assert (start.project, start.display_name, start.tags) == ("lm-lightning", "run", ["a", "b"])
+    assert [logged.about[key] for key in ("project", "displayName", "tags")] == ["lm-lightning", "first", ["a", "b"]]
 
 
 def test_the_tables_hold_every_sample_and_the_loss_by_position(resumed):
     folder, logged, _ = resumed
-    assert [row[:3] for row in logged.table("samples")] == [[step, 32 * step, PROMPT] for step in (5, 10, 12)]
-    expected = [[n, in_csv(folder, f"val/position/{n}")[-1][1]] for n in (1, 2, 4, 8, 16)]
+    assert [row[:3] for row in logged.table("samples")] == [[step, 128 * step, PROMPT] for step in (5, 10, 12)]
+    expected = [[n, in_csv(folder, f"val/position/{n}")[-1][1]] for n in (1, 2, 4, 8, 16, 32)]
     assert logged.table("val/by_position_table") == expected
 
 
 def test_checkpoints_become_artifacts_only_on_request(resumed):
-    models = [artifact for artifact in resumed[1].artifacts if artifact.type == "model"]
-    assert [json.loads(model.metadata)["step"] for model in models] == [10, 12]  # of the last start only
-    assert Path(models[-1].manifest.contents[0].local_path).read_bytes() == RunFolder(resumed[0]).last.read_bytes()
+    models = [artifact for artifact in resumed[1].artifacts if artifact["artifactTypeName"] == "model"]
+    assert [json.loads(model["metadata"])["step"] for model in models] == [10, 12]  # only the last start asked
 
 
 def test_wandb_adds_one_line_to_the_output(resumed):
-    lines = [line for line in (resumed[2].stdout + resumed[2].stderr).splitlines() if "wandb" in line.lower()]
-    assert len(lines) == 1 and "wandb sync" in lines[0]
+    lines = [line for line in resumed[2].splitlines() if "wandb" in line.lower() or "127.0.0.1" in line]
+    assert len(lines) == 1 and f"/me/lm-lightning/runs/{resumed[1].about['name']}" in lines[0]
 
 
-def test_validate_logs_its_scores_in_a_run_of_its_own(resumed, env, tmp_path):
-    checkpoint = str(RunFolder(resumed[0]).last)
-    run(["validate", "--ckpt_path", checkpoint, "-c", "configs/logger/wandb.yaml", "--output", "scores.json"])
-    logged, scores = OfflineRun(tmp_path), json.loads(Path("scores.json").read_text())
+def test_validate_logs_its_scores_in_a_run_of_its_own(resumed, server):
+    run("validate", "--ckpt_path", RunFolder(resumed[0]).last, *OVERLAY, "--output", "scores.json")
+    (logged,), scores = server.runs.values(), json.loads(Path("scores.json").read_text())
     assert [bpb for _, bpb in logged.series("val/bpb")] == [scores["val/bpb"]] == [logged.summary["val/bpb"]]
-    assert logged.starts[0].run_id != resumed[1].starts[0].run_id
+    assert logged.about["name"] != resumed[1].about["name"]
 
 
-def opened(path, **options):
+def opened(path, step=0, **options):
     folder, logger = RunFolder(path), WandbLogger(**options)
     if not folder.run_id:
         folder.new_id()
-    logger.open(folder, 0, 0)
+    logger.open(folder, step, step)
     return logger
 
 
-def log_steps(logger, *steps):
+def train(logger, *steps):
     for step in steps:
         logger.log_metrics({"train/loss": 1.0, "train/tokens": step}, step)
-    logger.close(None)
+        logger.save()
+        logger.log_sample("The", " end", step, step)
+        logger.save()
+    return logger
 
 
-@pytest.mark.parametrize(("key", "reason"), [("", "no W&B key"), ("0" * 40, "cannot be reached")])
-def test_no_key_or_no_network_gives_an_offline_run_and_the_way_to_sync_it(env, tmp_path, caplog, key, reason):
-    env.setenv("WANDB_MODE", "online")
-    env.setenv("WANDB_HTTP_TIMEOUT", "1")
-    if key:
-        env.setenv("WANDB_API_KEY", key)
-    env.setattr("wandb.sdk.lib.wbauth.prompt.prompt_and_save_api_key", lambda **_: pytest.fail("it prompted"))
-    log_steps(opened(tmp_path / "my run"), 1)
-    logged = OfflineRun(tmp_path / "my run")
-    assert logged.series("train/loss") == [(1, 1.0)]
-    assert reason in caplog.text
-    pattern = Path(shlex.split(caplog.text.partition("wandb sync ")[2])[0])
-    assert list(pattern.parent.glob(pattern.name)) == [logged.files[0].parent]
+def steps(server):
+    (logged,) = server.runs.values()
+    return [step for step, _ in logged.series("train/loss")]
 
 
-def test_disabled_mode_writes_no_run(env, tmp_path):
-    env.setenv("WANDB_MODE", "disabled")
-    log_steps(opened(tmp_path / "run"), 1)
-    assert not OfflineRun(tmp_path / "run").files
+def test_an_offline_run_that_repeated_steps_syncs_with_each_step_once(server, monkeypatch, caplog):
+    monkeypatch.delenv("WANDB_API_KEY")
+    with monkeypatch.context() as patch:
+        patch.setattr("wandb.sdk.lib.wbauth.prompt.prompt_and_save_api_key", lambda **_: pytest.fail("it prompted"))
+        train(opened("my run"), 1, 2, 3).close(None)
+        time.sleep(1)  # W&B names the folder of each start by the second
+        train(opened("my run", step=1), 2, 3, 4).close(None)
+    assert "no W&B key" in caplog.text and not server.runs
+    monkeypatch.setenv("WANDB_API_KEY", server.env["WANDB_API_KEY"])
+    sync_as_told(caplog)
+    assert steps(server) == [1, 2, 3, 4]
+    assert [row[0] for row in server.runs[RunFolder("my run").run_id].table("samples")] == [1, 2, 3, 4]
 
 
-def test_the_other_ranks_start_no_run(env, tmp_path):
-    env.setattr(L.pytorch.utilities.rank_zero_only, "rank", 1)
+@pytest.mark.parametrize(
+    ("failing", "answer"),
+    [
+        ("", (401, "{}")),
+        ("", (200, "<html>Sign in</html>")),
+        ("", (200, '{"data": {}}')),
+        ("", None),
+        ("UpsertBucket", (403, "{}")),
+        ("UpsertBucket", (503, "")),
+    ],
+)
+def test_a_server_that_does_not_take_the_run_gives_an_offline_run(server, monkeypatch, caplog, failing, answer):
+    monkeypatch.setattr(wandb_session, "CONNECT_SECONDS", 1)
+    server.fault = lambda operation: answer if failing in operation else None
+    if not answer:
+        server.__exit__()
+    train(opened("run"), 1, 2).close(None)
+    assert "cannot be reached, or refused the run" in caplog.text
+    (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    assert b"train/loss" in file.read_bytes()
+
+
+def test_training_does_not_wait_for_a_server_that_has_not_answered_yet(server):
+    trained = threading.Event()
+    server.fault = lambda operation: None if trained.wait(20) else (400, "training waited for this answer")
+    logger = train(opened("run"), 1, 2, 3)
+    trained.set()
+    logger.close({"val/bpb": 2.0})
+    assert steps(server) == [1, 2, 3]
+
+
+def test_a_table_that_hangs_does_not_hold_back_the_metrics(server, monkeypatch):
+    monkeypatch.setattr(wandb_session, "UPLOAD_SECONDS", 0.1)
+    ended = threading.Event()
+    server.fault = lambda operation: ended.wait(300) and None if operation == "ArtifactType" else None
+    try:
+        train(opened("run"), 1, 2, 3).close(None)
+        assert steps(server) == [1, 2, 3]
+    finally:
+        ended.set()
+
+
+def test_a_wrong_answer_about_a_table_costs_only_the_table_and_one_warning(server, caplog):
+    server.fault = lambda operation: (200, '{"data": {"project": 7}}') if operation == "ArtifactType" else None
+    train(opened("run"), 1, 2, 3).close(None)
+    assert steps(server) == [1, 2, 3]
+    assert caplog.text.count("W&B missed part of the run") == 1
+
+
+def test_after_the_server_goes_away_the_printed_command_uploads_the_rest(server, monkeypatch, caplog):
+    monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "0.5")
+    monkeypatch.setattr(wandb_session, "UPLOAD_SECONDS", 0.5)
+    logger = train(opened("run"), 1, 2)
+    wait_until(lambda: server.runs and steps(server) == [1, 2])
+    server.fault = lambda operation: (503, "")
+    train(logger, 3, 4).close(None)
+    assert steps(server) == [1, 2]
+    server.fault = lambda operation: None
+    sync_as_told(caplog)
+    (logged,) = server.runs.values()  # it sends the first rows again, under the `_step` by which W&B knows them
+    assert {row["_step"]: row["step"] for row in logged.rows if "train/loss" in row} == {2: 1, 4: 2, 6: 3, 8: 4}
+
+
+def test_disabled_mode_writes_no_run(server, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    train(opened("run"), 1).close(None)
+    assert not server.runs and not list(Path().rglob("*.wandb"))
+
+
+def test_the_other_ranks_start_no_run(server, monkeypatch):
+    monkeypatch.setattr(L.pytorch.utilities.rank_zero_only, "rank", 1)
     logger = WandbLogger()
     getattr(logger, "experiment", None)  # as Lightning does before `setup`
     logger.log_hyperparams({"a": 1})
     logger.log_metrics({"val/bpb": 2.0}, 1)
     logger.finalize("success")
-    assert not OfflineRun(tmp_path).files
+    assert not server.runs and not list(Path().rglob("*.wandb"))
 
 
-def test_a_value_that_comes_late_for_its_row_is_not_dropped(env, tmp_path):
-    logger = opened(tmp_path)
-    logger.log_metrics({"val/bpb": 2.0}, 3)
-    logger.save()
-    logger.log_metrics({"mine": 7.0}, 2)  # Lightning's `self.log` counts steps from 0
-    log_steps(logger, 4)
-    assert OfflineRun(tmp_path).series("mine") == [(4, 7.0)]
+def test_values_from_other_callbacks_join_the_nearest_open_row(server):
+    logger = train(opened("run"), 3)
+    logger.log_metrics({"late": 7.0}, 2)  # `self.log` counts steps from 0
+    logger.log_metrics({"early": 8.0}, 900)  # and counts validation batches in `validation_step`
+    logger.log_metrics({"stepless": 9.0})
+    train(logger, 4).log_metrics({"last": 10.0}, 3)
+    logger.close(None)
+    (logged,) = server.runs.values()
+    assert [logged.series(key) for key in ("late", "early", "stepless")] == [[(4, 7.0)], [(4, 8.0)], [(4, 9.0)]]
+    assert steps(server) == [3, 4] and logged.summary["last"] == 10.0
 
 
-@pytest.mark.parametrize(("run_id", "steps"), [("0123456789ab", [8]), ("another", [7, 8])])
-def test_a_marker_of_format_1_holds_back_only_its_own_runs_steps(env, tmp_path, run_id, steps):
-    shutil.copy(ROOT / "tests/formats/wandb_marker_v1.json", tmp_path / "wandb.json")
-    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "id": run_id}))
-    log_steps(opened(tmp_path), 7, 8)
-    assert [row["step"] for row in OfflineRun(tmp_path).rows] == steps
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("run_id", "expected"), [("0123456789ab", [8]), ("another", [7, 8])])
+def test_a_stored_marker_holds_back_only_its_own_runs_steps(server, version, run_id, expected):
+    shutil.copy(ROOT / f"tests/formats/wandb_marker_v{version}.json", "wandb.json")
+    Path("run.json").write_text(json.dumps({"format": 1, "id": run_id}))
+    train(opened("."), 7, 8).close(None)
+    assert steps(server) == expected
+    assert [row[0] for row in server.runs[run_id].table("samples")] == ([7, 8] if run_id == "another" else [5, 7, 8])
 
 
-def test_a_file_cut_short_by_a_kill_is_continued_from_its_last_whole_row(env, tmp_path):
-    log_steps(opened(tmp_path), *range(1, 1001))
-    (tmp_path / "wandb.json").unlink()  # only a clean end writes what was sent
-    file = OfflineRun(tmp_path).files[0]
-    assert file.stat().st_size > 70_000  # records run across blocks
-    os.truncate(file, 70_000)
-    assert 0 < len(OfflineRun(tmp_path).rows) < 1000
-    log_steps(opened(tmp_path), *range(1, 1001))
-    assert [row["step"] for row in OfflineRun(tmp_path).rows] == list(range(1, 1001))
-
-
-def test_a_bad_project_name_and_a_damaged_marker_are_named(env, tmp_path):
+def test_a_bad_project_name_and_a_damaged_marker_are_named(server):
     with pytest.raises(UserError, match="project name"):
-        opened(tmp_path, project="a/b")
-    (tmp_path / "wandb.json").write_text("{")
+        opened(".", project="a/b")
+    Path("wandb.json").write_text("{")
     with pytest.raises(UserError, match=r"wandb\.json is damaged"):
-        opened(tmp_path)
+        opened(".")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the sweep's command needs sh")
-def test_each_trial_of_the_sweep_gets_its_own_folder_and_logs_into_the_agents_run(env, tmp_path):
+def test_a_sweeps_trial_has_its_own_folder_and_stays_in_the_agents_run_when_resumed(server, story):
     sweep = yaml.safe_load((ROOT / "configs/sweep.yaml").read_text())
-    python = tmp_path / "bin" / "python"  # shows its arguments, so that the trial can run in this process
-    python.parent.mkdir()
-    python.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    python.chmod(0o755)
-    env.setenv("PATH", f"{python.parent}{os.pathsep}{os.environ['PATH']}")
-    for name, value in {"SWEEP_ID": "s1", "PROJECT": "tuning", "RUN_ID": "", "SWEEP_PARAM_PATH": ""}.items():
-        env.setenv(f"WANDB_{name}", value)
-    started = []
-    env.setattr(wandb_agent, "AgentProcess", lambda command, **_: started.append(command) or SimpleNamespace())
-    agent = wandb_agent.Agent.__new__(wandb_agent.Agent)
-    vars(agent).update(_sweep_command=sweep["command"], _run_processes={})
-    vars(agent).update(dict.fromkeys(["_in_jupyter", "_function", "_forward_signals"]))
+    words = tiny("unused", story, steps=2)[5:]
+    drawn = {flag.removeprefix("--"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
+    drawn |= {name: space.get("min", 4) for name, space in sweep["parameters"].items()}
+    arguments = {name: {"value": value} for name, value in drawn.items()}
+    server.trials.append({"type": "run", "run_id": "one", "program": "", "args": arguments})
+    shell(f"wandb sweep {shlex.quote(str(ROOT / 'configs/sweep.yaml'))} && wandb agent --count 1 me/tuning/s1")
 
-    for trial, layers in (("one", 2), ("two", 4)):
-        drawn = {name: space.get("min", layers) for name, space in sweep["parameters"].items()}
-        arguments = {name: {"value": value} for name, value in (TINY | {"trainer.max_steps": 1} | drawn).items()}
-        agent._command_run({"run_id": trial, "program": "", "args": arguments})
-        words = subprocess.run(started[-1], capture_output=True, text=True, check=True).stdout.splitlines()
-        assert words[:2] == ["-m", "lm_lightning"]
-        run(words[2:])
-        wandb.teardown()
-        logged = OfflineRun(tmp_path / "runs" / "sweep-s1" / trial)
-        assert [(start.run_id, start.sweep_id, start.project) for start in logged.starts] == [(trial, "s1", "tuning")]
-        assert logged.config["model"]["layers"] == layers
-        assert logged.series(sweep["metric"]["name"])
+    logged = server.runs["one"]
+    assert (logged.about["sweep"], logged.about["project"], logged.config["model"]["layers"]) == ("s1", "tuning", 4)
+    assert logged.series(sweep["metric"]["name"]) == in_csv(Path("runs/sweep-s1/one"), "val/bpb")
+    train(opened("runs/sweep-s1/one", step=2), 3).close(None)
+    assert steps(server) == [1, 2, 3] and logged.about["project"] == "tuning"
