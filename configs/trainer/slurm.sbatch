@@ -1,5 +1,5 @@
 #!/bin/bash
-# A pre-emptible run on two nodes of four GPUs:  sbatch configs/trainer/slurm.sbatch [MORE OPTIONS]
+# A preemptible run on two nodes of four GPUs:  sbatch configs/trainer/slurm.sbatch [MORE OPTIONS]
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
@@ -14,8 +14,10 @@ srun --kill-on-bad-exit python -m lm_lightning fit \
     --global_batch_size 512 --max_tokens 2e9 "$@"
 status=$?
 
-# 138 is 128 + SIGUSR1: the run has saved, two minutes before the time limit.
-if [ "$status" -eq 138 ]; then
+# Two minutes before the time limit, SLURM sends SIGUSR1, and the run saves and exits with 138 (128 + SIGUSR1).
+# srun can report 143 (128 + SIGTERM) instead, because it terminates the other ranks when the first one exits.
+# A crash can also give 143, so after three restarts it counts only if this attempt lasted ten minutes.
+if ((status == 138 || (status == 143 && (${SLURM_RESTART_COUNT:-0} < 3 || SECONDS > 600)))); then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
