@@ -10,7 +10,7 @@ import pytest
 
 from lm_lightning.cli import options
 from tests.runs import ROOT, run, tiny, write_corpus
-from tests.training.loggers.offline_wandb import confined
+from tests.training.loggers.wandb_client import online
 
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # These need a service, or files that the page has the reader write. Each has tests of its own.
@@ -43,7 +43,8 @@ def furnished(tmp_path_factory):
 @pytest.fixture
 def here(furnished, tmp_path, caplog):
     caplog.set_level(logging.INFO, "lm_lightning")
-    with confined(shutil.copytree(furnished, tmp_path / "here")) as patch:
+    with online(shutil.copytree(furnished, tmp_path / "here")), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_MODE", "offline")
         yield patch
 
 
