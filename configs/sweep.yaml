@@ -7,7 +7,7 @@ parameters: # any flag of `fit`
   model.optim.muon_lr: {distribution: log_uniform_values, min: 0.01, max: 0.16}
   model.optim.lr: {distribution: log_uniform_values, min: 0.001, max: 0.02}
   model.layers: {values: [2, 4, 6]}
-# A shell names each trial's folder: the agent expands its own macros only once, before any trial has an id.
+# A shell builds the name of each trial's folder, because the agent expands its macros before any trial has an id.
 command:
   - sh
   - -c

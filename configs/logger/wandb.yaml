@@ -4,8 +4,8 @@ trainer:
     class_path: lm_lightning.training.loggers.WandbLogger
     init_args:
       project: null # $WANDB_PROJECT, else lm-lightning
-      entity: null # your default user or team
-      name: null # the run folder's
+      entity: null # your account's default user or team
+      name: null # the run folder's name
       tags: null
       offline: false # with no key or no network, the run is offline anyway
       checkpoints: none # or best, or all: uploaded as artifacts

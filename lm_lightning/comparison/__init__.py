@@ -1,1 +1,1 @@
-"""Fair comparisons: equal terms, a process for each run, then the scores and their reports."""
+"""The `compare` command: it trains configs on equal terms, ranks them and writes reports. Start at session.py."""

@@ -1,4 +1,4 @@
-"""The geometry of a line chart. The page's template draws it."""
+"""The coordinates of a line chart, which page.html draws as SVG."""
 
 import math
 from dataclasses import dataclass
@@ -24,11 +24,12 @@ class Line:
 
 
 class Chart:
-    """`groups` has, for each line, the curves of its seeds. Values above `ceiling` run off the top."""
+    """One line for each of `groups`, which holds a curve for each seed. Values above `ceiling` are clipped."""
 
     def __init__(self, groups: list[list[Curve]], title: str, ceiling: float) -> None:
         curves = [curve for group in groups for curve in group]
-        self.title, self._right = title, max(np.mean([xs[-1] for xs, _ in group]) for group in groups if group) or 1.0
+        self.title = title
+        self._right = max(np.mean([xs[-1] for xs, _ in group]) for group in groups if group) or 1.0
         low = min(ys.min() for _, ys in curves)
         pad = 0.05 * (ceiling - low) or 0.1
         self._low, self._high = low - pad, ceiling + pad
@@ -45,7 +46,7 @@ class Chart:
         return round(float(BOTTOM - (BOTTOM - TOP) * (value - self._low) / (self._high - self._low)), 1)
 
     def _line(self, curves: list[Curve]) -> Line:
-        count = max(len(xs) for xs, _ in curves)  # under a clock, seeds stop at different steps
+        count = max(len(xs) for xs, _ in curves)  # with a time budget, seeds stop at different steps
         xs = np.mean([_resampled(xs, count) for xs, _ in curves], 0)
         seeds = np.array([_resampled(ys, count) for _, ys in curves])
         mean, low, high = (
@@ -56,7 +57,7 @@ class Chart:
 
 
 def _resampled(values: NDArray, count: int) -> NDArray:
-    """Stretched to `count` points, which are averaged in groups if they are too many to draw."""
+    """Interpolate to `count` points, then average neighbours if there are too many to draw."""
     stretched = np.interp(np.linspace(0, len(values) - 1, count), np.arange(len(values)), values)
     return np.array([part.mean() for part in np.array_split(stretched, min(count, MOST_POINTS))])
 
@@ -66,7 +67,7 @@ def _path(points: list[tuple[float, float]]) -> str:
 
 
 def ticks(low: float, high: float) -> list[float]:
-    """Round numbers in the range, six at most."""
+    """At most six round numbers between `low` and `high`."""
     unit = 10 ** math.floor(math.log10((high - low) / 6))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (unit * factor) < 6)
     return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]

@@ -1,4 +1,4 @@
-"""report.html: one file with no scripts and nothing to fetch."""
+"""report.html: a self-contained page without scripts."""
 
 from importlib.resources import files
 
@@ -10,7 +10,7 @@ from lm_lightning.comparison.scores import AXES, Standing
 from lm_lightning.errors import UserError, printable
 from lm_lightning.inference.generation import generate
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")  # Okabe and Ito's, mostly
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")  # safe for colour blindness
 DASHES = ("none", "6 3", "2 3")
 AXIS_TITLES = ("Training tokens", "Training FLOPs", "Seconds of training")
 PROMPT = "The"
@@ -35,10 +35,10 @@ def render(standings: list[Standing], description: str, notes: list[str]) -> str
     )
 
 
-def _charts(standings: list[Standing], key: str, steep: float) -> list[chart.Chart]:
-    """The first `steep` share of a run does not set the scale, or it would flatten the rest."""
+def _charts(standings: list[Standing], key: str, ignored: float) -> list[chart.Chart]:
+    """A chart for each x axis. The first `ignored` fraction of a run is too steep to set the y scale."""
     groups = [standing.curves(key) for standing in standings]
-    tops = [each[key][each[AXES[0]] >= steep * each[AXES[0]][-1]].max() for group in groups for each in group]
+    tops = [each[key][each[AXES[0]] >= ignored * each[AXES[0]][-1]].max() for group in groups for each in group]
     return [
         chart.Chart([[(curve[axis], curve[key]) for curve in group] for group in groups], title, max(tops))
         for axis, title in zip(AXES, AXIS_TITLES, strict=True)
@@ -47,7 +47,7 @@ def _charts(standings: list[Standing], key: str, steep: float) -> list[chart.Cha
 
 
 def _sample(standing: Standing) -> tuple[str, str] | None:
-    """A prompt and what the first seed's model makes of it."""
+    """A prompt, and its continuation by the first seed's model."""
     settings, folder = standing.entrant.settings, next(iter(standing.folders.values()))
     if not settings["sample_tokens"]:
         return None
@@ -55,6 +55,6 @@ def _sample(standing: Standing) -> tuple[str, str] | None:
     try:
         model = load(folder.last, settings["model.class_path"])
         text = "".join(generate(model, prompt, max_new_tokens=settings["sample_tokens"], top_k=40, seed=0))
-    except UserError as error:  # the scores stand without it
+    except UserError as error:  # the report is still useful without a sample
         prompt, text = "", f"[no sample: {error}]"
     return printable(prompt), printable(text)

@@ -1,4 +1,4 @@
-"""One run in a process of its own, so that its memory and its failure are its own too."""
+"""Runs `fit` in a subprocess, which isolates its peak memory and any crash."""
 
 import os
 import shutil
@@ -10,21 +10,21 @@ from pathlib import Path
 from lm_lightning.training.signals import STOP_SIGNALS, Stopped
 
 
-def fit_apart(arguments: list[str], log: Path) -> str | None:
-    """Run `fit`, with its output added to `log`. Gives the reason if it fails, and raises `Stopped` on a signal."""
+def fit_in_subprocess(arguments: list[str], log: Path) -> str | None:
+    """Run `fit` and append its output to `log`. Return the reason if it fails, and raise `Stopped` on a signal."""
     log.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "lm_lightning", "fit", *arguments]
     environment = os.environ | {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
     caught: list[int] = []
 
-    def pass_on(signum: int, _: object) -> None:
+    def forward(signum: int, _: object) -> None:
         caught.append(signum)
-        child.terminate()  # not SIGINT: the terminal sends that too, and a second one would stop it without saving
+        child.terminate()  # the terminal sends SIGINT too, and a second SIGINT would stop the run without saving
 
     child = subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment, encoding="utf-8", errors="replace"
     )
-    previous = {signum: signal.signal(signum, pass_on) for signum in STOP_SIGNALS}
+    previous = {signum: signal.signal(signum, forward) for signum in STOP_SIGNALS}
     reason = last = ""
     try:
         with child, log.open("a", buffering=1, encoding="utf-8") as file:

@@ -1,4 +1,4 @@
-"""comparison.json: the settings that a folder's runs were made with, so that a later command cannot mix in others."""
+"""comparison.json: the settings of a folder's runs, so that a later command cannot mix in different ones."""
 
 import json
 from pathlib import Path
@@ -13,14 +13,15 @@ NAME = "comparison.json"
 ANOTHER = "pass another --output"
 
 
-def require_ours(output: Path) -> None:
+def check_output(output: Path) -> None:
+    """The output must be a new or empty folder, or hold a comparison."""
     require(not output.is_file(), f"--output {output} is a file: name a folder")
     taken = any(not path.name.startswith(".") for path in output.glob("*"))
-    require(not taken or (output / NAME).exists(), f"{output} holds other files than a comparison's: {ANOTHER}")
+    require(not taken or (output / NAME).exists(), f"{output} holds other files and no comparison: {ANOTHER}")
 
 
-def hold_to_record(output: Path, terms: Terms, started: set[str]) -> None:
-    """Refuse by name any change to the `started` configs or to what all share. More configs and seeds are welcome."""
+def check_and_update(output: Path, terms: Terms, started: set[str]) -> None:
+    """Record the settings, unless those of a `started` config or the shared ones changed. Configs may be added."""
     shared, configs = _read(output / NAME)
     configs = {name: settings for name, settings in configs.items() if name in started}
     changes = _changes(shared, terms.shared) if configs else []
@@ -29,9 +30,8 @@ def hold_to_record(output: Path, terms: Terms, started: set[str]) -> None:
             f"in {entrant.name}, {change}" for change in _changes(configs.get(entrant.name, {}), entrant.settings)
         ]
         configs[entrant.name] = entrant.settings
-    require(
-        not changes, f"{output} was run with other settings: {'; '.join(changes[:4])}\nChange it back, or {ANOTHER}"
-    )
+    remedy = f"Change it back, remove the affected runs from {output / 'runs'}, or {ANOTHER}"
+    require(not changes, f"{output} was run with other settings: {'; '.join(changes[:4])}\n{remedy}")
     record = {"format": FORMAT, "shared": terms.shared, "configs": configs}
     storage.write_text(output / NAME, json.dumps(record, indent=2) + "\n")
 
@@ -41,7 +41,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         return {}, {}
     try:
         record = json.loads(path.read_bytes())
-        require(record["format"] <= FORMAT, f"{path} was written by a newer lm_lightning: upgrade, to go on with it")
+        require(record["format"] <= FORMAT, f"{path} was written by a newer lm_lightning: upgrade to resume it")
         return record["shared"], record["configs"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: restore it, or {ANOTHER}") from error

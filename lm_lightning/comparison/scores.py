@@ -1,6 +1,5 @@
-"""From finished run folders to a ranking by BPB, with what the seeds say about each gap."""
+"""Ranks finished runs by BPB, and tests each gap against the noise between seeds."""
 
-import csv
 import json
 import math
 from dataclasses import dataclass
@@ -9,19 +8,20 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import stats
 
 from lm_lightning.comparison.terms import Entrant
 from lm_lightning.errors import UserError, require
 from lm_lightning.training.folder import RunFolder
+from lm_lightning.training.loggers.csv import read_metrics
 
 AXES = ("train/tokens", "perf/flops", "perf/train_seconds")
-T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # Student's t, two-sided, from 1 degree up
-LONG_WAIT = 0.1
+LONG_WAIT = 0.1  # the share of time spent waiting for data that is worth a note
 
 
 @dataclass
 class Gap:
-    """In BPB. The true gap is within `margin` of `size` with 95% confidence; one seed gives no margin."""
+    """A difference in BPB. Its 95% confidence interval is `size` ± `margin`. One seed gives no margin."""
 
     size: float
     margin: float | None
@@ -38,21 +38,21 @@ def paired_gap(ours: dict[int, float], theirs: dict[int, float]) -> Gap:
     gaps = [ours[seed] - theirs[seed] for seed in ours.keys() & theirs.keys()]
     if len(gaps) < 2:
         return Gap(fmean(ours.values()) - fmean(theirs.values()), None)
-    degrees = len(gaps) - 1
-    t = T_95[degrees - 1] if degrees <= len(T_95) else 1.96 + 2.37 / degrees + 3.1 / degrees**2
-    return Gap(fmean(gaps), t * stdev(gaps) / math.sqrt(len(gaps)))
+    return Gap(fmean(gaps), float(stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)))
 
 
 class Standing:
     """A config's finished runs, by seed."""
 
     def __init__(self, entrant: Entrant, folders: dict[int, RunFolder]) -> None:
-        self.entrant, self.name, self.folders = entrant, entrant.name, folders
-        self.results = {seed: _results(folder) for seed, folder in folders.items()}
+        self.entrant = entrant
+        self.name = entrant.name
+        self.folders = folders
+        self.results = {seed: read_results(folder) for seed, folder in folders.items()}
         self.by_seed = {seed: results["val/bpb"] for seed, results in self.results.items()}
         self.bpb = fmean(self.by_seed.values())
         self.spread = stdev(self.by_seed.values()) if len(folders) > 1 else None
-        self.gap: Gap | None = None  # to the best, which has none
+        self.gap: Gap | None = None  # to the best config, for which it stays None
 
     def mean(self, key: str) -> float | None:
         values = [results[key] for results in self.results.values() if results.get(key) is not None]
@@ -63,35 +63,36 @@ class Standing:
         return [curve for folder in self.folders.values() if len((curve := _curve(folder, key))[key])]
 
 
-def _results(folder: RunFolder) -> dict[str, Any]:
-    again = f"remove {folder.path}, and the same command runs it again"
+def read_results(folder: RunFolder) -> dict[str, Any]:
+    """The contents of result.json, which are empty for a run that has not finished."""
     try:
-        results = json.loads(folder.result.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{folder.result} is damaged: {again}") from error
-    require(results.get("val/bpb") is not None, f"{folder.result} has no finite val/bpb to rank by: {again}")
-    return results
+        return dict(json.loads(folder.result.read_bytes())) if folder.result.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{folder.result} is damaged: remove {folder.path} to run it again") from error
+
+
+def has_score(folder: RunFolder) -> bool:
+    return read_results(folder).get("val/bpb") is not None
 
 
 def _curve(folder: RunFolder, key: str) -> dict[str, NDArray]:
-    require(folder.metrics.exists(), f"{folder.metrics} is missing: remove {folder.path}, to run it again")
-    with folder.metrics.open(encoding="utf-8-sig", newline="") as file:
-        rows = [[float(row.get(name) or "nan") for name in (key, *AXES)] for row in csv.DictReader(file)]
+    require(folder.metrics.exists(), f"{folder.metrics} is missing: remove {folder.path} to run it again")
+    rows = [[row.get(name, math.nan) for name in (key, *AXES)] for row in read_metrics(folder.metrics).values()]
     values, tokens, *others = np.array(rows).reshape(-1, 1 + len(AXES)).T
     kept = np.isfinite(values)
     curve = {key: values[kept], AXES[0]: tokens[kept]}
-    for name, column in zip(AXES[1:], others, strict=True):  # a validation can fall between two rows of perf/ values
+    for name, column in zip(AXES[1:], others, strict=True):  # a validation can fall between two logged steps
         known = np.isfinite(column)
         curve[name] = np.interp(tokens[kept], [0, *tokens[known]], [0, *column[known]])
     return curve
 
 
 def rank(entries: list[tuple[Entrant, list[RunFolder]]]) -> list[Standing]:
-    """Best first, by the mean over seeds of the last validation's BPB. The folders are in order of seed."""
+    """Sort configs by their final BPB, averaged over seeds. Each config's folders are in order of seed."""
     standings = [
         Standing(entrant, finished)
         for entrant, folders in entries
-        if (finished := {seed: folder for seed, folder in enumerate(folders) if folder.result.exists()})
+        if (finished := {seed: folder for seed, folder in enumerate(folders) if has_score(folder)})
     ]
     standings.sort(key=lambda standing: standing.bpb)
     for standing in standings[1:]:
@@ -100,7 +101,7 @@ def rank(entries: list[tuple[Entrant, list[RunFolder]]]) -> list[Standing]:
 
 
 def findings(standings: list[Standing]) -> list[str]:
-    """What may be concluded, and what makes the terms less than equal."""
+    """The conclusions, followed by every reason to be careful with them."""
     best, *others = standings
     sentences = {
         "worse": "{best} is ahead of {names} by more than the noise between seeds.",
@@ -112,8 +113,15 @@ def findings(standings: list[Standing]) -> list[str]:
         for verdict, sentence in sentences.items()
         if (names := [other.name for other in others if other.gap and other.gap.verdict == verdict])
     ]
+    if best.bpb >= (best.mean("val/xz_bpb") or math.inf):
+        notes.append("No config beats xz on this text, so the ranking says little: raise the budget.")
+    if any(standing.mean("val/partial") for standing in standings):
+        notes.append("A score marked partial covers only a part of the validation text (--trainer.limit_val_batches).")
     for standing in standings:
-        name, entrant, wait = standing.name, standing.entrant, standing.mean("perf/data_wait") or 0
+        name, entrant = standing.name, standing.entrant
+        wait = standing.mean("perf/data_wait") or 0
+        if len(standing.by_seed) < max(len(other.by_seed) for other in standings):
+            notes.append(f"{name}'s mean leaves out its failed runs, which flatters it if they diverged.")
         if entrant.trained:
             notes.append(f"{name} starts from trained weights, whose cost is not counted here.")
         if not entrant.same_tokens:

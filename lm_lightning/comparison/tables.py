@@ -1,4 +1,4 @@
-"""The ranking as a table: for a terminal, for Markdown and for a spreadsheet."""
+"""The ranking as a table for the terminal, for Markdown and for a spreadsheet."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ from lm_lightning.comparison.scores import Standing
 from lm_lightning.errors import printable
 from lm_lightning.training.console import short
 
-# Means over the seeds, by heading.
+# {heading: key in result.json}. A cell is the mean over seeds.
 COUNTS = {
     "Parameters": "parameters/total",
     "Non-embedding": "parameters/non_embedding",
@@ -18,10 +18,12 @@ COUNTS = {
     "Tokens/s": "perf/tokens_per_s",
 }
 EXPORTED = (*COUNTS.values(), "parameters/active", "perf/flops", "perf/train_seconds", "perf/memory_gb")
-HEADINGS = ("Config", "Seeds", "BPB", "Gap to best", "Verdict", *COUNTS, "Memory")
+CONTEXT = ("val/xz_bpb", "val/partial")
+HEADINGS = ("Config", "Seeds", "BPB", "Gap to best", "Verdict", "xz BPB", *COUNTS, "Memory")
 KEY = (
-    "BPB is bits per byte on the validation text at the end of training, lower is better: the mean ± standard "
-    "deviation over seeds. A gap's ± is its 95% confidence interval, from runs paired by seed."
+    "BPB is bits per byte on the validation text after training, as the mean ± standard deviation over seeds. Lower "
+    "is better. A gap's ± is its 95% confidence interval, from runs paired by seed. xz BPB is what the xz compressor "
+    "needs for the same text."
 )
 
 
@@ -29,13 +31,15 @@ def cells(standing: Standing) -> list[str]:
     def about(value: str, spread: float | None) -> str:
         return value if spread is None else f"{value} ± {spread:.4f}"
 
-    gap, memory = standing.gap, standing.mean("perf/memory_gb")
+    gap = standing.gap
+    xz, memory = standing.mean("val/xz_bpb"), standing.mean("perf/memory_gb")
     return [
         standing.name,
         str(len(standing.by_seed)),
-        about(f"{standing.bpb:.4f}", standing.spread),
+        about(f"{standing.bpb:.4f}", standing.spread) + (" (partial)" if standing.mean("val/partial") else ""),
         about(f"{gap.size:+.4f}", gap.margin) if gap else "",
         gap.verdict if gap else "lowest",
+        f"{xz:.2f}" if xz else "",
         *(short(standing.mean(key) or 0) for key in COUNTS.values()),
         f"{memory:.2f} GB" if memory else "",
     ]
@@ -58,21 +62,23 @@ def markdown(standings: list[Standing], notes: list[str]) -> str:
 
 
 def _as_markdown(text: str) -> str:
-    """As character references, which every dialect reads as text; a backslash does not tame `<` in all of them."""
+    """Escape markup with character references. Some Markdown dialects ignore a backslash before `<`."""
     marks = r"[<>&|*`\[\]\\~$]|(?<![^\W_])_|_(?![^\W_])|^[#=+-]"
     return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", " ".join(text.split()))
 
 
 def spreadsheet(standings: list[Standing]) -> str:
-    """Unrounded, under the names that result.json uses."""
+    """CSV with unrounded values, under the names that result.json uses."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["config", "seeds", "val/bpb", "spread", "gap", "gap_margin", "verdict", *EXPORTED, "tokenizer"])
+    ranking = ("config", "seeds", "val/bpb", "spread", "gap", "gap_margin", "verdict")
+    writer.writerow([*ranking, *EXPORTED, "tokenizer", *CONTEXT])
     for standing in standings:
         gap = standing.gap
         row = [standing.name, len(standing.by_seed), standing.bpb, standing.spread]
         row += [gap.size, gap.margin, gap.verdict] if gap else [None, None, "lowest"]
-        writer.writerow(map(_as_cell, [*row, *map(standing.mean, EXPORTED), standing.entrant.tokenizer]))
+        row += [*map(standing.mean, EXPORTED), standing.entrant.tokenizer, *map(standing.mean, CONTEXT)]
+        writer.writerow(map(_as_cell, row))
     return text.getvalue()
 
 

@@ -1,4 +1,4 @@
-"""Equal terms: each config's own model and optimiser, and the first config's data, batch and devices."""
+"""Equal terms: each config keeps its model and optimiser, and gets the first config's data, batch and devices."""
 
 import json
 import math
@@ -13,8 +13,10 @@ from lm_lightning.cli import building, options
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
 
+# Options that every config takes from the first one, besides its data.
 SHARED: tuple[str, ...] = ("global_batch_size", "trainer.accumulate_grad_batches", "trainer.limit_val_batches")
 SHARED += ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision")
+# Flags of `fit` that `compare` sets itself, and what to use instead.
 RESERVED = {
     "config": "overlays go after --with",
     "run_dir": "the runs go under --output",
@@ -23,36 +25,34 @@ RESERVED = {
     ("trainer.max_steps", "trainer.max_epochs", "trainer.max_time", "trainer.fast_dev_run"),
     "the budget is --max_tokens or --max_seconds",
 )
-FREE: tuple[str, ...] = (
-    "trainer.logger",
-    "trainer.callbacks",
-    "trainer.enable_progress_bar",
-    "save_",
-    "keep_checkpoints",
-)
-FREE += tuple(f"data.{name}" for name in Corpus.FREE_ON_RESUME)  # the global batch is recorded apart
-VALIDATIONS, TIMED_VAL_EVERY = 8, 50
+# Prefixes of the options that do not affect a result. The global batch does, and is recorded separately.
+FREE = ("trainer.logger", "trainer.callbacks", "trainer.enable_progress_bar", "save_", "keep_checkpoints")
+FREE_DATA = tuple(f"data.{name}" for name in Corpus.FREE_ON_RESUME)
+VALIDATIONS = 8  # in a run with a token budget
+TIMED_VAL_EVERY = 50  # steps between validations in a run with a time budget
 
 
 @dataclass
 class Entrant:
+    """One of the configs that are compared."""
+
     name: str
-    config: str  # complete, as YAML
-    settings: dict[str, Any]  # by flag, those that could change a result
-    trained: bool  # it starts from trained weights
+    config: str  # the complete config, as YAML
+    settings: dict[str, Any]  # the options that can affect a result, by flag
+    trained: bool  # whether it starts from trained weights
     tokenizer: str
-    same_tokens: bool  # as the corpus's tokenizer gives
+    same_tokens: bool  # whether it uses the shared corpus's tokenizer
 
 
 @dataclass
 class Terms:
     entrants: list[Entrant]
-    shared: dict[str, Any]  # what every entrant must have in common, now or when one is added later
+    shared: dict[str, Any]  # the settings that all entrants have in common, also those that are added later
     description: str
 
 
 def set_terms(files: list[str], overlays: list[str], flags: list[str], budget: dict[str, float]) -> Terms:
-    """Builds every corpus and model once, so that a mistake in any config shows before the first run."""
+    """Build every corpus and model once, so that a mistake in any config shows before the first run."""
     names = [Path(file).stem for file in files]
     for name in names:
         require(names.count(name) == 1, f"two configs are called {name}, and a run is named after its file: rename one")
@@ -66,7 +66,7 @@ def set_terms(files: list[str], overlays: list[str], flags: list[str], budget: d
     first = options.parse(parser, [f"--config={files[0]}", *later])
     corpus = building.build_corpus(first)
     corpus.check("fit")
-    first.data.init_args.seq_len = corpus.seq_len  # or a trained model would choose its own window
+    first.data.init_args.seq_len = corpus.seq_len  # otherwise a trained model would choose its own window
     plan = building.build_plan(first, corpus)
     val_every = TIMED_VAL_EVERY if first.max_seconds else math.ceil(plan.steps / VALIDATIONS)
     common = {name: first[name] for name in SHARED} | {"data": first.data.as_dict(), "val_every": val_every}
@@ -101,7 +101,7 @@ def _entrant(name: str, config: Namespace, parser: options.Parser, common: Corpu
         config.data.init_args.tokenizer = None
     corpus = building.build_corpus(config)
     building.build_model(config, corpus)
-    corpus.summary()  # tokenises a small corpus, so that its first run is neither slower nor larger than the rest
+    corpus.summary()  # tokenises a small corpus now, so that its first run does not pay the time and memory
     text = parser.dump(config, skip_unset=False, skip_validation=True)
     same = corpus.tokenizer.fingerprint == common.tokenizer.fingerprint
     return Entrant(name, text, _flat(config), trained, corpus.tokenizer.name, same)
@@ -113,5 +113,5 @@ def _as_flags(values: dict[str, Any]) -> list[str]:
 
 def _flat(config: Namespace) -> dict[str, Any]:
     values = {name.replace(".init_args", ""): value for name, value in config.items() if name != "config"}
-    kept = {name: value for name, value in values.items() if not name.startswith(FREE)}
+    kept = {name: value for name, value in values.items() if not name.startswith(FREE + FREE_DATA)}
     return json.loads(json.dumps(kept, default=str))

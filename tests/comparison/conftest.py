@@ -12,12 +12,12 @@ from lm_lightning.training.folder import RunFolder
 def ranked(tmp_path):
     """Standings from made-up runs, given as {name: [final BPB of each seed, or None if it did not finish]}."""
 
-    def folder(path, bpb):
+    def folder(path, bpb, more):
         run = RunFolder(path)
         path.mkdir()
         if bpb is not None:
             sizes = {"parameters/total": 2000, "perf/tokens_per_s": 500.0, "perf/memory_gb": 0.5}
-            run.result.write_text(json.dumps({"val/bpb": bpb} | sizes))
+            run.result.write_text(json.dumps({"val/bpb": bpb} | sizes | more))
             with run.metrics.open("w", newline="") as file:
                 csv.writer(file).writerows(
                     [
@@ -29,12 +29,12 @@ def ranked(tmp_path):
                 )
         return run
 
-    def rank(finals):
+    def rank(finals, more=None):
         return scores.rank(
             [
                 (
                     Entrant(name, "", {"sample_tokens": 0}, False, "bytes", True),
-                    [folder(tmp_path / f"{place}-{seed}", bpb) for seed, bpb in enumerate(values)],
+                    [folder(tmp_path / f"{place}-{seed}", bpb, more or {}) for seed, bpb in enumerate(values)],
                 )
                 for place, (name, values) in enumerate(finals.items())
             ]

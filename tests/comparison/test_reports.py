@@ -77,6 +77,21 @@ def test_names_are_not_formulas_in_the_spreadsheet(ranked):
     assert [float(rows[1][key]) for key in ("val/bpb", "gap", "perf/memory_gb")] == pytest.approx([2.515, 0.505, 0.5])
 
 
+@pytest.mark.parametrize(("partial", "xz"), [(True, 1.75), (False, 2.75)])
+def test_every_report_marks_partial_scores_and_shows_the_compressor(ranked, partial, xz):
+    standings = ranked({"a": [2.0]}, {"val/partial": partial, "val/xz_bpb": xz})
+    notes = findings(standings)
+    for text in (
+        tables.terminal(standings, notes),
+        tables.markdown(standings, notes),
+        page.render(standings, "", notes),
+    ):
+        assert ("2.0000 (partial)" in text) == partial
+        assert f"{xz}" in text and ("No config beats xz" in text) == (xz < 2)
+    (row,) = csv.DictReader(io.StringIO(tables.spreadsheet(standings)))
+    assert (float(row["val/partial"]), float(row["val/xz_bpb"])) == (partial, xz)
+
+
 def test_seeds_of_unequal_length_give_one_line_that_ends_at_their_mean():
     short, long = (np.array([1.0, 2.0]), np.array([5.0, 3.0])), (np.array([1.0, 2, 3, 4]), np.array([5.0, 4, 2, 1]))
     drawn = chart.Chart([[short, long]], "tokens", 5)

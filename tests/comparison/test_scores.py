@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 from lm_lightning.comparison.scores import findings, paired_gap
 
 
-@pytest.mark.parametrize("seeds", [*range(2, 13), 30, 200])
+@pytest.mark.parametrize("seeds", [2, 3, 12, 200])
 def test_the_margin_is_that_of_scipys_paired_t_test(seeds):
-    stats = pytest.importorskip("scipy.stats")
     ours, theirs = np.random.default_rng(seeds).normal(2, 0.1, (2, seeds))
     gap = paired_gap(dict(enumerate(ours.tolist())), dict(enumerate(theirs.tolist())))
     low, high = stats.ttest_rel(ours, theirs).confidence_interval(0.95)
-    assert (gap.size, gap.margin) == pytest.approx(((low + high) / 2, (high - low) / 2), rel=2e-3)
+    assert (gap.size, gap.margin) == pytest.approx(((low + high) / 2, (high - low) / 2))
 
 
 def test_a_gap_within_the_noise_is_told_from_one_beyond_it(ranked):
@@ -32,6 +32,7 @@ def test_only_the_seeds_that_both_finished_are_paired(ranked):
     standings = ranked({"a": [1.0, 2.0, 3.0], "b": [None, 2.5, 3.5], "never": [None]})
     assert [standing.name for standing in standings] == ["a", "b"]
     assert (standings[1].gap.size, standings[1].gap.margin) == (0.5, 0)
+    assert findings(standings)[-1].startswith("b's mean leaves out its failed runs")
 
 
 def test_a_validation_between_two_speed_rows_gets_its_time_and_flops(ranked):

@@ -68,7 +68,7 @@ def started(monkeypatch):
         except UserError as error:
             return str(error)
 
-    monkeypatch.setattr(session, "fit_apart", fit_here)
+    monkeypatch.setattr(session, "fit_in_subprocess", fit_here)
     return names
 
 
@@ -135,6 +135,17 @@ def test_a_failed_run_is_named_and_the_others_are_still_ranked(started):
     assert started == ["a-seed0", "b-seed0", "b-seed0"]
 
 
+def test_a_diverged_run_is_named_and_the_others_are_still_ranked(started):
+    write_config("b", "GPT", {"optim": {"name": "adamw", "lr": 1e30, "warmup": 0}}, {}, max_skipped_steps=2)
+    with pytest.raises(UserError, match=r"b-seed0 failed .*(finite|diverged)"):
+        run(BOTH)
+    assert [*table()] == ["a"] and "b-seed0 failed" in Path("out/report.html").read_text("utf-8")
+    Path("out/runs/b-seed0/result.json").write_text('{"val/bpb": null}')  # as in a stored comparison
+    with pytest.raises(UserError, match=r"b-seed0 failed .*no finite val/bpb"):
+        run(BOTH)
+    assert [*table()] == ["a"]
+
+
 def test_under_a_clock_a_model_with_its_own_tokenizer_is_flagged_and_no_ppl_is_shown(started, capsys):
     run(["fit", "-c", "b.yaml", "--data.path", "text.txt", "--trainer.max_steps", "1", "--run_dir", "base"])
     write_config("tuned", "GPT", {"init_from": "base/checkpoints/last.ckpt"}, {})
@@ -174,5 +185,5 @@ def test_two_comparisons_cannot_share_a_folder(started):
 def test_a_record_of_format_1_still_holds(tmp_path):
     shutil.copy(ROOT / "tests/formats/comparison_v1.json", record.NAME)
     with pytest.raises(UserError, match=r"data\.seq_len was 16 and is now 32"):
-        record.hold_to_record(tmp_path, Terms([], {"data.seq_len": 32}, ""), {"a"})
-    record.hold_to_record(tmp_path, Terms([], {"data.seq_len": 16, "data.newer": 1}, ""), {"a"})
+        record.check_and_update(tmp_path, Terms([], {"data.seq_len": 32}, ""), {"a"})
+    record.check_and_update(tmp_path, Terms([], {"data.seq_len": 16, "data.newer": 1}, ""), {"a"})

@@ -12,7 +12,7 @@ def main(argv: list[str]) -> None:
         epilog="Any other flag of fit, such as --data.path FILE or --trainer.precision 32-true, goes to every run.",
         allow_abbrev=False,
     )
-    parser.add_argument("configs", nargs="+", metavar="CONFIG", help="run configs; the first gives the data to all")
+    parser.add_argument("configs", nargs="+", metavar="CONFIG", help="run configs; all use the data of the first")
     parser.add_argument("--with", dest="overlays", nargs="+", action="extend", default=[], metavar="OVERLAY")
     budget = parser.add_mutually_exclusive_group(required=True)
     budget.add_argument("--max_tokens", "--tokens", type=float, metavar="N", help="training tokens for each run")
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
 
 
 def _split(argv: list[str], known: set[str]) -> tuple[list[str], list[str]]:
-    """Our own words, and the flags for `fit`, whose values argparse would take for configs."""
+    """Separate our arguments from the flags for `fit`. argparse would mistake the flags' values for configs."""
     own, passed, words = [], [], iter(argv)
     for word in words:
         if word.partition("=")[0] in known or not re.match(r"--\w|-c$", word):
