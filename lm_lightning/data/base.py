@@ -20,7 +20,7 @@ from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.sources.hub import HUB_ID, HubFiles
 from lm_lightning.data.sources.local import LocalFiles
 from lm_lightning.data.sources.source import Source
-from lm_lightning.data.store.cache import Cache
+from lm_lightning.data.store.cache import CacheFolder
 from lm_lightning.data.text import CorpusText
 from lm_lightning.errors import require, require_positive
 from lm_lightning.tokenization import Tokenizer
@@ -92,7 +92,7 @@ class Corpus(LightningDataModule):
         self.insert_separator, self.separator_id, self.min_chars = insert_separator, separator_id, min_chars
         self.max_documents, self.max_tokens, self.shuffle_documents = max_documents, max_tokens, shuffle_documents
         self.val_bytes, self.stride, self.retry_seconds = val_bytes, stride, retry_seconds
-        self.cache = Cache(cache_dir, cache_gb * 1e9)
+        self.cache = CacheFolder(cache_dir, cache_gb * 1e9)
         self._adopted: Tokenizer | None = None
 
     # What a corpus supplies. Most write only `sources`.

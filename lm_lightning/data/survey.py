@@ -1,4 +1,4 @@
-"""Walks over a corpus ahead of training: to count what it holds, and to fill the cache."""
+"""The work behind `inspect` and `prepare`: counting what a corpus holds, and filling the cache before training."""
 
 import math
 import os
@@ -23,7 +23,7 @@ SAMPLES, SAMPLE_TOKENS = 3, 200
 
 
 def describe(corpus: Corpus, budget: int | None) -> list[dict[str, Any]]:
-    """What each source holds: all of a local one, the start of a stream. `budget` is the run's length in tokens."""
+    """Count all of each local source, and the start of each stream. `budget` is the run's length in tokens."""
     sources = zip(corpus.source_names, corpus.shares, corpus.orders, corpus.text.held_out("validation"), strict=True)
     return [
         {"name": name, "share": share} | _describe(order, held_out, budget and budget * share)
@@ -48,10 +48,10 @@ def _describe(order: Order, held_out: HeldOut, budget: float | None) -> dict[str
         tokens=sum(len(ids) for batch in batches for ids in batch),
         dropped=Counter() if held_out.carved else Counter(held_out.dropped),
     )
-    if not collection.streamed:
+    if not collection.streamed:  # the totals include the validation text, and a text that was cut in two counts once
         counts += replace(validation, documents=0) if held_out.cuts else validation
         if held_out.carved and not held_out.cuts:
-            counts.dropped -= Counter({HELD_OUT: validation.documents})  # leaves only the copies
+            counts.dropped -= Counter({HELD_OUT: validation.documents})  # only the copies were dropped
     return {
         "path": collection.where,
         "revision": collection.version,
@@ -75,6 +75,7 @@ def _describe(order: Order, held_out: HeldOut, budget: float | None) -> dict[str
 
 
 def _surveyed(order: Order) -> Iterable[tuple[Shard, NDArray, Cursor]]:
+    """The shards to count, each with the tokens of it that are trained on."""
     if order.collection.streamed:
         return islice(replace(order, threads=1).shards(Cursor()), SAMPLED_SHARDS)
     total = None if order.capped else len(list(order.collection.all_parts()))
@@ -84,14 +85,14 @@ def _surveyed(order: Order) -> Iterable[tuple[Shard, NDArray, Cursor]]:
 def _counts(order: Order, shard: Shard, run: NDArray) -> Counts:
     if len(run) == len(shard.tokens):
         return shard.counts
-    text = run[~np.isin(run, [*order.store.before, *order.store.after])]  # a cap has cut the shard short
+    text = run[~np.isin(run, [*order.store.before, *order.store.after])]  # `max_tokens` or `max_documents` cut it
     documents = int(np.searchsorted(shard.ends, len(run))) + 1
     size = int(order.store.tokenizer.byte_lengths[text].sum())
     return replace(shard.counts, documents=documents, bytes=size, tokens=len(text))
 
 
 def prepare(corpus: Corpus, tokens: float | None) -> dict[str, int]:
-    """Build the shards for a run's first `tokens`, or for a whole pass. Gives the tokens ready in each source."""
+    """Build the shards for a run's first `tokens`, or for a whole pass. Returns the tokens ready in each source."""
     require(tokens or corpus.is_finite, f"{corpus.name} is a stream: say how much to prepare, with --tokens")
     pairs = list(zip(corpus.orders, corpus.shares, strict=True))
     streamed = sum(
@@ -102,7 +103,7 @@ def prepare(corpus: Corpus, tokens: float | None) -> dict[str, int]:
         f"{tokens or 0:,.0f} tokens take {streamed / 1e9:.3g} GB, more than the cache keeps: raise --data.cache_gb",
     )
     for order in corpus.orders:
-        order.collection.columns()  # `fit` reports them, and may be offline by then
+        order.collection.columns()  # caches them for `fit`'s header, since `fit` may run offline
     return {
         name: _build(_on_all_cores(order), name, tokens and tokens * share)
         for name, (order, share) in zip(corpus.source_names, pairs, strict=True)
@@ -120,5 +121,5 @@ def _build(order: Order, name: str, tokens: float | None) -> int:
 
 
 def _on_all_cores(order: Order) -> Order:
-    """The tokenizer spreads one shard over the cores. Several at once keep it fed while text is read or fetched."""
+    """Build several shards at once, so that the tokenizer has work while other text is being read or fetched."""
     return replace(order, threads=max(order.threads, min(os.cpu_count() or 1, 16)))

@@ -10,7 +10,7 @@ from jsonargparse import Namespace
 
 from lm_lightning import storage
 from lm_lightning.cli import building, options
-from lm_lightning.data import Corpus, survey
+from lm_lightning.data import Corpus, summary, survey
 from lm_lightning.errors import printable, require
 
 NAMED_FILES = 5
@@ -29,9 +29,14 @@ def main(argv: list[str]) -> None:
     print(f"; a budget of {budget:,} tokens" if budget else "")
     for source in sources:
         print(printable("\n" + "\n  ".join(_lines(source))))
+    warnings = list(summary.warnings(corpus.text))
+    for warning in warnings:
+        print(printable(f"\nWarning: {warning}"))
     if config.output:
         facts = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size, "budget_tokens": budget}
-        storage.write_text(config.output, json.dumps(facts | {"sources": sources}, indent=2) + "\n")
+        storage.write_text(
+            config.output, json.dumps(facts | {"sources": sources, "warnings": warnings}, indent=2) + "\n"
+        )
 
 
 def training_corpus(config: Namespace) -> Corpus:

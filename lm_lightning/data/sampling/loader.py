@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lm_lightning.batch import IGNORE, Batch
-from lm_lightning.data.background import start
+from lm_lightning.data.background import start, wait
 from lm_lightning.data.sampling.order import Position
 from lm_lightning.data.sampling.windows import Arrays, Positions, stack
 from lm_lightning.errors import require
@@ -106,7 +106,7 @@ def _prefetch(items: Iterator, stop: Event) -> Iterator:
     """Make the next item of an endless iterator on a thread, while the current one is used."""
     following = start(next, items, stop=stop)
     while True:
-        item = following.result()
+        item = wait(following)
         following = start(next, items, stop=stop)
         yield item
 

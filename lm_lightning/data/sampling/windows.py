@@ -78,7 +78,8 @@ class TokenWindows(Windows):
     is_finite: bool
 
     def batches(self, start: Positions, total: int, rows: slice, stop: Event) -> Iterator[tuple[Arrays, Positions]]:
-        readers = [Reader(order, position, stop) for order, position in zip(self.orders, start, strict=True)]
+        ranks = total // (rows.stop - rows.start)
+        readers = [Reader(order, position, stop, ranks) for order, position in zip(self.orders, start, strict=True)]
         weights, before = np.array(self.shares), start
         while True:
             sources = schedule(weights, [position.windows for position in before], total)
@@ -97,7 +98,8 @@ class TokenWindows(Windows):
         """The windows until every source has been read once."""
         if not self.is_finite:
             return None
-        return max(round(order.build() / share) for order, share in zip(self.orders, self.shares, strict=True))
+        pairs = zip(self.orders, self.shares, strict=True)
+        return max(round(order.build(check=False) / share) for order, share in pairs)
 
     def check(self, start: Positions) -> None:
         for order, position in zip(self.orders, start, strict=True):

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lm_lightning.data.background import progress
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.sources.collection import Collection, Part, Span
 from lm_lightning.data.store.cache import digest
@@ -84,9 +85,10 @@ def hold_out(collection: Collection, split: Split, limit: int | None) -> HeldOut
                 write(json.dumps(passage, ensure_ascii=False).encode() + b"\n")
         return asdict(held_out) | {"digest": cache.file_digest(path)}
 
-    facts = cache.remember("held-out-facts", key, save)
-    if not path.exists() or cache.file_digest(path) != facts["digest"]:
-        facts = cache.remember("held-out-facts", key, save, refresh=True)
+    with progress(f"Reading the {split} text of {collection.where}"):
+        facts = cache.remember("held-out-facts", key, save)
+        if not path.exists() or cache.file_digest(path) != facts["digest"]:  # deleted or damaged
+            facts = cache.remember("held-out-facts", key, save, refresh=True)
     return HeldOut(**facts | {"path": path})
 
 
@@ -110,7 +112,7 @@ class Exclusions:
     def training_text(self, collection: Collection, part: Part, dropped: Counter[str]) -> Iterator[Passage]:
         for span in part.spans:
             start, chars = self.cuts.get(span.version, (math.inf, 0))
-            if span.start > start:
+            if span.start > start and not span.sequential:  # see `_tail`
                 continue
             passages = collection.passages(span, dropped)
             for passage in _head(passages, int(chars)) if span.start == start else passages:
@@ -206,6 +208,8 @@ def _pick_documents(collection: Collection, limit: int, held_out: HeldOut) -> tu
 
 def _tail(collection: Collection, spans: list[Span], limit: int) -> tuple[str, list[int]]:
     """The last tenth of a file's characters, up to `limit` bytes, and where it starts. Reads only the last spans."""
+    if spans[0].sequential:  # reaching this file's end would download all of it, so take the end of its first span
+        spans = spans[:1]
     text, lengths = "", []
     for span in reversed(spans):
         ending: deque[str] = deque()

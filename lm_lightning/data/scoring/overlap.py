@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_lightning.data.background import progress
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.scoring.held_out import Exclusions, HeldOut, Split
 from lm_lightning.data.sources.collection import Collection, Part
@@ -70,7 +71,8 @@ def sample_training_text(
         return asdict(TrainingSample(size < READ_BYTES, documents, size, dict(dropped), overlap, smallest, files))
 
     key = digest(collection.key, exclusions.key, [[each.digest for each in texts] for texts in scored.values()])
-    return TrainingSample(**collection.cache.remember("training-sample", key, read))
+    with progress(f"Comparing the training text of {collection.where} with the held-out text"):
+        return TrainingSample(**collection.cache.remember("training-sample", key, read))
 
 
 def recorded_share(held_out: HeldOut, record: dict[str, Any]) -> float:
