@@ -16,6 +16,9 @@ from lm_lightning.data.sampling.order import Position
 from lm_lightning.data.sampling.windows import Arrays, Positions, stack
 from lm_lightning.errors import require
 
+BLANK = {"targets": IGNORE, "bytes": 0, "is_text": False}
+"""What turns a copy of a window into padding."""
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -132,6 +135,6 @@ class ScoringLoader:
     def __iter__(self) -> Iterator[Batch]:
         windows, total = iter(self.windows), self.size * self.rank.count
         while taken := list(islice(windows, total)):
-            blank = {name: np.full_like(array, IGNORE if name == "targets" else 0) for name, array in taken[0].items()}
-            taken += [blank] * (total - len(taken))
+            blank = {name: np.full_like(taken[0][name], value) for name, value in BLANK.items() if name in taken[0]}
+            taken += [taken[0] | blank] * (total - len(taken))
             yield self.rank.batch(stack(taken[self.rank.rows(self.size)]))

@@ -5,7 +5,7 @@ import json
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -72,8 +72,8 @@ def hold_out(collection: Collection, split: Split, limit: int | None) -> HeldOut
     def save() -> dict[str, Any]:
         held_out = HeldOut(carved=not collection.files[split])
         if stored := cache.recall("held-out", key):  # an older cache has the text inline, and may be used offline
-            passages = _whole(stored.pop("texts"))
-            vars(held_out).update(stored)
+            texts = stored.pop("texts")
+            held_out, passages = replace(held_out, read=len(texts), **stored), _whole(texts)
         elif held_out.carved:
             passages = _whole(_carve(collection, limit or DEFAULT_BYTES, held_out))
         else:
