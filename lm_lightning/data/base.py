@@ -1,6 +1,5 @@
 """The base class of every corpus."""
 
-import glob
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -10,18 +9,18 @@ from lightning.pytorch import LightningDataModule
 
 from lm_lightning.data import state, summary, vocabulary
 from lm_lightning.data.markers import Markers
-from lm_lightning.data.sampling.loader import Progress, Rank, ScoringLoader, ScoringWindows, TrainLoader
+from lm_lightning.data.rank import Rank
+from lm_lightning.data.sampling.loader import Progress, TrainLoader
 from lm_lightning.data.sampling.order import Order
 from lm_lightning.data.sampling.shard_store import ShardStore
 from lm_lightning.data.sampling.windows import Positions, TokenWindows, Windows
 from lm_lightning.data.scoring.held_out import Split
+from lm_lightning.data.scoring.loader import ScoringLoader, ScoringWindows
 from lm_lightning.data.scoring.protocol import ScoringProtocol, TextWindows
 from lm_lightning.data.sources.collection import Collection
-from lm_lightning.data.sources.hub import HUB_ID, HubFiles
-from lm_lightning.data.sources.local import LocalFiles
 from lm_lightning.data.sources.source import Source
 from lm_lightning.data.store.cache import CacheFolder
-from lm_lightning.data.text import CorpusText
+from lm_lightning.data.text import CorpusText, open_source
 from lm_lightning.errors import require, require_positive
 from lm_lightning.tokenization import Tokenizer
 
@@ -103,14 +102,7 @@ class Corpus(LightningDataModule):
 
     def open(self, source: Source, commit: str | None) -> Collection:
         """Find a source's files. `commit` is set when the run is pinned to a version of a Hub dataset."""
-        path = source.path
-        if os.path.exists(os.path.expanduser(path)) or glob.has_magic(path):  # noqa: PTH110, PTH111 (these never raise)
-            return LocalFiles(source, self.cache, self.min_chars, self.rules)
-        require(
-            HUB_ID.fullmatch(path),
-            f"{path} does not exist: give a file, a folder, a glob, or a Hub id with its owner (Salesforce/wikitext)",
-        )
-        return HubFiles(source, self.cache, self.min_chars, self.rules, self.retry_seconds, commit)
+        return open_source(source, commit, self.cache, self.min_chars, self.rules, self.retry_seconds)
 
     def training_windows(self) -> Windows:
         """The training windows, by default cut from the sources' tokens. Return `NumberedWindows` to make your own."""

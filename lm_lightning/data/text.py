@@ -1,14 +1,33 @@
 """A corpus's text before it is tokenised: the opened sources, split into training text and held-out text."""
 
+import glob
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from lm_lightning.data.scoring.held_out import Exclusions, HeldOut, Split, hold_out
 from lm_lightning.data.scoring.overlap import TrainingSample, sample_training_text
 from lm_lightning.data.sources.collection import Collection
+from lm_lightning.data.sources.hub import HUB_ID, HubFiles
+from lm_lightning.data.sources.local import LocalFiles
 from lm_lightning.data.sources.source import Source
+from lm_lightning.data.store.cache import CacheFolder
 from lm_lightning.errors import require
 from lm_lightning.tokenization import Tokenizer
+
+
+def open_source(
+    source: Source, commit: str | None, cache: CacheFolder, min_chars: int, rules: int, retry_seconds: float
+) -> Collection:
+    """Open a path that exists on this machine as local files, and any other as a Hub dataset."""
+    path = source.path
+    if os.path.exists(os.path.expanduser(path)) or glob.has_magic(path):  # noqa: PTH110, PTH111 (these never raise)
+        return LocalFiles(source, cache, min_chars, rules)
+    require(
+        HUB_ID.fullmatch(path),
+        f"{path} does not exist: give a file, a folder, a glob, or a Hub id with its owner (Salesforce/wikitext)",
+    )
+    return HubFiles(source, cache, min_chars, rules, retry_seconds, commit)
 
 
 class CorpusText:
@@ -16,7 +35,7 @@ class CorpusText:
 
     Args:
         sources: The corpus's sources.
-        open_source: Finds a source's files, at a commit if one is given.
+        opener: Finds a source's files, at a commit if one is given.
         val_bytes: The most text to score from each source.
         rules: The version of the data rules.
         commits: The commits of Hub datasets to read, by source name.
@@ -25,13 +44,13 @@ class CorpusText:
     def __init__(
         self,
         sources: Sequence[Source],
-        open_source: Callable[[Source, str | None], Collection],
+        opener: Callable[[Source, str | None], Collection],
         val_bytes: int | None,
         rules: int,
         commits: dict[str, str],
     ) -> None:
         self.sources = sources
-        self.open_source = open_source
+        self.opener = opener
         self.val_bytes = val_bytes
         self.rules = rules
         self.commits = commits
@@ -43,7 +62,7 @@ class CorpusText:
     @cached_property
     def collections(self) -> list[Collection]:
         pairs = zip(self.sources, self.names, strict=True)
-        return [self.open_source(source, self.commits.get(name)) for source, name in pairs]
+        return [self.opener(source, self.commits.get(name)) for source, name in pairs]
 
     def held_out(self, split: Split) -> list[HeldOut]:
         """Each source's text for a split, which may be empty."""

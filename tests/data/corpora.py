@@ -6,7 +6,7 @@ from itertools import islice
 
 import torch
 
-from lm_lightning.data.sampling.loader import Rank
+from lm_lightning.data.rank import Rank
 from lm_lightning.data.sampling.order import Cursor
 from tests.data.hub import document
 

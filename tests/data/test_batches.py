@@ -18,8 +18,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lm_lightning.batch import IGNORE
 from lm_lightning.data import Corpus, LocalText, NumberedWindows
 from lm_lightning.data.markers import Markers
-from lm_lightning.data.sampling.loader import Rank, ScoringLoader
+from lm_lightning.data.rank import Rank
 from lm_lightning.data.scoring.held_out import HeldOut
+from lm_lightning.data.scoring.loader import ScoringLoader
 from lm_lightning.data.scoring.protocol import ScoringProtocol, TextWindows
 from lm_lightning.tokenization import load_tokenizer
 from lm_lightning.tokenization.raw_bytes import ByteTokenizer

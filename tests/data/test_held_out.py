@@ -18,7 +18,7 @@ from lm_lightning.data.scoring import overlap
 from lm_lightning.data.store.cache import digest
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import ReducedTokenizer
-from tests.data.corpora import windows, write_folder, write_records
+from tests.data.corpora import one_pass, windows, write_folder, write_records
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SETTINGS = {"tokenizer": "bytes", "seq_len": 16}
@@ -272,3 +272,12 @@ def test_a_mixture_resumes_from_moved_folders_under_its_first_names():
     ]:
         with pytest.raises(UserError, match=message):
             MixedStream(sources, **SETTINGS).load_state_dict(state)
+
+
+def test_a_large_text_on_the_hub_is_held_out_without_fetching_all_of_it(hub):
+    text = prose(0, 3000)
+    hub.publish("me/book", {"book.txt": text.encode()})
+    corpus = FineWeb("me/book", val_bytes=150, **SETTINGS)
+    (held_out,) = corpus.held_out_text()
+    assert len(held_out) == 150 and 0 < text.index(held_out) < len(text) / 10
+    assert sorted(one_pass(corpus).replace("|", "")) == sorted(text.replace(held_out, ""))

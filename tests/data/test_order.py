@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lm_lightning.data import FineWeb, LocalText, MixedStream, Source
-from lm_lightning.data.sampling.loader import Rank
+from lm_lightning.data.rank import Rank
 from lm_lightning.data.sampling.order import Cursor, Group, schedule
 from lm_lightning.errors import UserError
 from tests.data.corpora import SEPARATOR, as_rank, numbers, one_pass, rows_of, text_of, windows, write_folder

@@ -1,51 +1,16 @@
-"""The loaders, which deal windows to the ranks and turn them into batches of tensors."""
+"""The training loader, and the record of how far it has come."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
 from threading import Event
-from typing import Any, Protocol, Self
+from typing import Any
 
-import numpy as np
-import torch
 from lightning.pytorch import Trainer
 
-from lm_lightning.batch import IGNORE, Batch
+from lm_lightning.batch import Batch
 from lm_lightning.data.background import start, wait
+from lm_lightning.data.rank import Rank
 from lm_lightning.data.sampling.order import Position
-from lm_lightning.data.sampling.windows import Arrays, Positions, stack
-from lm_lightning.errors import require
-
-BLANK = {"targets": IGNORE, "bytes": 0, "is_text": False}
-"""What turns a copy of a window into padding."""
-
-
-@dataclass(frozen=True)
-class Rank:
-    """This process, among those that share each step."""
-
-    index: int = 0
-    count: int = 1
-    on_gpu: bool = False
-    gpu_index: int = -1
-
-    @classmethod
-    def of(cls, trainer: Trainer | None) -> Self:
-        if trainer is None:
-            return cls()
-        device = trainer.strategy.root_device
-        return cls(trainer.global_rank, trainer.world_size, device.type == "cuda", device.index or 0)
-
-    def rows(self, size: int) -> slice:
-        """This rank's part of the windows that all ranks take together, `size` each."""
-        return slice(self.index * size, (self.index + 1) * size)
-
-    def batch(self, arrays: Arrays) -> Batch:
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        if self.on_gpu:
-            with torch.cuda.device(self.gpu_index):  # a new thread would open a context on GPU 0
-                tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
-        return Batch(**tensors)  # type: ignore[typeddict-item]
+from lm_lightning.data.sampling.windows import Positions
 
 
 class Progress:
@@ -112,29 +77,3 @@ def _prefetch(items: Iterator, stop: Event) -> Iterator:
         item = wait(following)
         following = start(next, items, stop=stop)
         yield item
-
-
-class ScoringWindows(Protocol):
-    """A list of windows of one shape, or anything else that has a length and can be iterated many times."""
-
-    def __len__(self) -> int: ...
-    def __iter__(self) -> Iterator[Arrays]: ...
-
-
-class ScoringLoader:
-    """Gives each window to one rank. All ranks get the same number of batches, padded with rows that score nothing."""
-
-    def __init__(self, windows: ScoringWindows, batch_size: int, rank: Rank) -> None:
-        require(len(windows), "The held-out text is too short to score: give more of it")
-        self.windows, self.rank = windows, rank
-        self.size = min(batch_size, -(-len(windows) // rank.count))  # a larger batch would only add padding
-
-    def __len__(self) -> int:
-        return -(-len(self.windows) // (self.size * self.rank.count))
-
-    def __iter__(self) -> Iterator[Batch]:
-        windows, total = iter(self.windows), self.size * self.rank.count
-        while taken := list(islice(windows, total)):
-            blank = {name: np.full_like(taken[0][name], value) for name, value in BLANK.items() if name in taken[0]}
-            taken += [taken[0] | blank] * (total - len(taken))
-            yield self.rank.batch(stack(taken[self.rank.rows(self.size)]))

@@ -11,18 +11,13 @@ from numpy.typing import NDArray
 
 from lm_lightning.batch import IGNORE
 from lm_lightning.data.markers import Markers
+from lm_lightning.data.rank import Arrays, stack
 from lm_lightning.data.sampling.order import Order, Position, Reader, schedule
 
 log = logging.getLogger(__name__)
 
-Arrays = dict[str, NDArray]
-"""The fields of a `Batch` as NumPy arrays, either for a whole batch or, without the first axis, for one window."""
 Positions = tuple[Position, ...]
 """How far each source has been read."""
-
-
-def stack(windows: Sequence[Arrays]) -> Arrays:
-    return {name: np.stack([window[name] for window in windows]) for name in windows[0]}
 
 
 class Windows(ABC):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lm_lightning.batch import IGNORE
 from lm_lightning.data.markers import Markers
+from lm_lightning.data.rank import Arrays
 from lm_lightning.data.scoring.held_out import HeldOut
 from lm_lightning.data.store.shards import in_batches
 from lm_lightning.errors import require
@@ -61,7 +62,7 @@ class TextWindows:
     def __len__(self) -> int:
         return sum(self._counts)
 
-    def __iter__(self) -> Iterator[dict[str, NDArray]]:
+    def __iter__(self) -> Iterator[Arrays]:
         inputs, stride = self.protocol.inputs, self.protocol.stride
         for source, count in enumerate(self._counts):
             runs, pending = iter(self._tokens(source)), np.zeros((2, 0), np.int32)
@@ -89,7 +90,7 @@ class TextWindows:
                 runs.append(np.array([ids, sizes], np.int32))
             yield np.concatenate(runs, axis=1)
 
-    def _window(self, tokens: Tokens, already_scored: int) -> dict[str, NDArray]:
+    def _window(self, tokens: Tokens, already_scored: int) -> Arrays:
         bos = self.protocol.markers.bos if self.protocol.markers else None
         if bos is not None and tokens[1, 1] == UNSCORED:  # a document starts here, with a BOS of its own
             tokens, already_scored = tokens[:, 1:], max(already_scored - 1, 0)
