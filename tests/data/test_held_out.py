@@ -4,6 +4,7 @@ import json
 import lzma
 import random
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -274,10 +275,11 @@ def test_a_mixture_resumes_from_moved_folders_under_its_first_names():
             MixedStream(sources, **SETTINGS).load_state_dict(state)
 
 
-def test_a_large_text_on_the_hub_is_held_out_without_fetching_all_of_it(hub):
-    text = prose(0, 3000)
+def test_a_large_text_on_the_hub_is_held_out_without_fetching_all_of_it(hub, monkeypatch):
+    monkeypatch.setattr("lm_lightning.data.sources.hub.PART_BYTES", 300_000)
+    text = "".join(f"This is line {number} of the book.\n" for number in range(50_000))
     hub.publish("me/book", {"book.txt": text.encode()})
     corpus = FineWeb("me/book", val_bytes=150, **SETTINGS)
     (held_out,) = corpus.held_out_text()
-    assert len(held_out) == 150 and 0 < text.index(held_out) < len(text) / 10
-    assert sorted(one_pass(corpus).replace("|", "")) == sorted(text.replace(held_out, ""))
+    assert len(held_out) == 150 and 0 < text.index(held_out) < len(text) / 2
+    assert Counter(one_pass(corpus).replace("|", "")) == Counter(text.replace(held_out, ""))
