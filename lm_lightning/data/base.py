@@ -184,7 +184,7 @@ class Corpus(LightningDataModule):
     def check(self, stage: str) -> None:
         """Raise the errors that can be found without long work. `stage` is fit, validate or test."""
         if stage == "fit":
-            self.text.samples  # noqa: B018 (faults in the text come first, and a later save need not read it)
+            self.text.check_training_text()
             self.training_windows().check(self.position)
         self.text.scored("test" if stage == "test" else "validation")
         self.scoring_protocol()

@@ -82,6 +82,7 @@ def warnings(text: CorpusText) -> Iterator[str]:
     """Say where a source is split or filtered in a way that the user probably did not mean."""
     for index, (collection, sample) in enumerate(zip(text.collections, text.samples, strict=True)):
         where, validation = collection.where, text.held_out("validation")[index]
+        yield from collection.notices()
         kept, dropped = _rows(validation, sample)
         if (rows := _whole_rows(dropped)) > LOPSIDED * (kept + rows):
             yield (

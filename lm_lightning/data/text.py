@@ -78,6 +78,13 @@ class CorpusText:
             require(held_out.bytes, f"{collection.where} has no {split} text: {remedy}")
         return self.held_out(split)
 
+    def check_training_text(self) -> None:
+        """Raise the faults that reading the training text would meet. Saving a checkpoint then needs no text."""
+        for collection in self.collections:
+            if not collection.streamed:
+                collection.columns()  # asks which column to read, if that is unclear
+        _ = self.samples
+
     @cached_property
     def exclusions(self) -> Exclusions:
         for collection in self.collections:
