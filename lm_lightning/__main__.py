@@ -4,34 +4,29 @@ import atexit
 import errno
 import gc
 import importlib
+import io
 import logging
 import os
 import sys
 import warnings
 from pathlib import Path
 
-from lm_lightning.errors import UserError
+from lm_lightning.cli import COMMANDS
+from lm_lightning.errors import UserError, printable
 
-COMMANDS = {
-    "fit": "train a model, or go on with an interrupted run",
-    "validate": "score a checkpoint or a pretrained model on a corpus's validation split",
-    "test": "the same, on the test split",
-    "generate": "continue a prompt",
-    "inspect": "show what a config will train on",
-    "prepare": "tokenise a corpus ahead of training",
-    "check": "test an architecture for leaks and other faults",
-    "compare": "train several configs on equal terms, and report",
-    "harness": "run lm-evaluation-harness tasks",
-    "export": "write a checkpoint in Hugging Face's format",
-    "convert": "make a checkpoint from the stand-alone GCLM script's files",
-    "dashboard": "save a W&B workspace",
-}
 USAGE = (
     "usage: lm-lightning COMMAND [OPTIONS]\n\n"
     + "".join(f"  {name:<11}{purpose}\n" for name, purpose in COMMANDS.items())
     + "\nStart with:  lm-lightning fit --config configs/gclm.yaml\nOptions:     lm-lightning COMMAND --help"
 )
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EISDIR)
+HIDDEN_WARNINGS = (
+    "not have many workers",
+    "has `__len__`",
+    "LeafSpec",
+    "eval mode",
+    "than the logging interval",
+)
 
 
 def run(argv: list[str]) -> None:
@@ -48,13 +43,16 @@ def run(argv: list[str]) -> None:
 
 def main() -> None:
     sys.path.append(str(Path.cwd()))  # `python -m` finds a user's own module there; the console script should too
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # an encoding such as cp1252 cannot hold every sample
+            stream.reconfigure(errors="backslashreplace")
     _show_notices()
     try:
         if sys.argv[1:2] and sys.argv[1] in COMMANDS and not {"-h", "--help"} & set(sys.argv):
             _import_libraries()
         run(sys.argv[1:])
     except UserError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -63,11 +61,11 @@ def main() -> None:
     except OSError as error:
         if error.errno not in DISK_ERRORS:
             raise
-        sys.exit(f"error: {error.filename or 'cannot write'}: {error.strerror}. Earlier checkpoints are whole")
+        sys.exit(printable(f"error: {error.filename or 'cannot write'}: {error.strerror}. Earlier files are whole"))
 
 
 def _import_libraries() -> None:
-    """Their objects all live until the exit, and the garbage collector would spend seconds searching them."""
+    """Import Lightning with the garbage collector off. It would spend seconds on objects that are never freed."""
     gc.disable()
     importlib.import_module("lightning")
     gc.freeze()
@@ -75,16 +73,23 @@ def _import_libraries() -> None:
     gc.enable()
 
 
+class _PlainText(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(record.getMessage())
+
+
 def _show_notices() -> None:
-    """Our own notices as plain lines, from one rank, and none of the library warnings that do not apply."""
+    """Print our notices as plain lines, from one rank only, and hide the library warnings that do not apply."""
     follower = any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
     logger = logging.getLogger("lm_lightning")
-    logger.addHandler(logging.StreamHandler())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainText())
+    logger.addHandler(handler)
     logger.setLevel(logging.WARNING if follower else logging.INFO)
     logger.propagate = False
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
-    for message in (".*does not have many workers", ".*`IterableDataset` has `__len__`", ".*LeafSpec", ".*eval mode"):
-        warnings.filterwarnings("ignore", message)
+    for message in HIDDEN_WARNINGS:
+        warnings.filterwarnings("ignore", f".*{message}")
 
 
 if __name__ == "__main__":

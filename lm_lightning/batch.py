@@ -1,11 +1,16 @@
-"""What a corpus hands to a model: the only thing that the two share."""
+"""What a corpus hands to a model. It is the only thing that the two share."""
 
-from typing import TypedDict
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
 
 from torch import Tensor
 
+from lm_lightning.errors import require
+
 IGNORE = -100
-"""A target that is not scored: padding, or context that another window scores."""
+"""A target that is not scored: padding, a prompt, or context that another window scores. This is the loss mask."""
+ENDLESS_BATCHES = 2**62
+"""The length of a corpus's training loader when the trainer has no `max_steps`."""
 
 
 class Batch(TypedDict):
@@ -13,6 +18,24 @@ class Batch(TypedDict):
 
     inputs: Tensor  # (batch, time) int64
     targets: Tensor  # (batch, time) int64, IGNORE where not scored
-    bytes: Tensor  # (batch, time) int64: UTF-8 bytes of text that each target stands for, 0 where not scored
-    is_text: Tensor  # (batch, time) bool: scored, and not a separator
-    source: Tensor  # (batch,) int64: the row's index in the corpus's `source_names`
+    bytes: NotRequired[Tensor]  # (batch, time) int64: the UTF-8 bytes of text in each target. BPB needs it
+    is_text: NotRequired[Tensor]  # (batch, time) bool: the target is scored, and is not a separator
+    source: NotRequired[Tensor]  # (batch,) int64: the row's index in the corpus's `source_names`
+    documents: NotRequired[Tensor]  # (batch, time) int64: numbers the documents that are packed into a window
+
+
+def as_batch(batch: Any, *, needs_targets: bool = True) -> Batch:
+    """Accept what a plain `DataLoader` gives: a dict, an (inputs, targets) pair or, for prediction, ids alone."""
+    if not isinstance(batch, Mapping):
+        batch = dict(zip(("inputs", "targets"), [batch] if isinstance(batch, Tensor) else batch, strict=False))
+    require(
+        "inputs" in batch and ("targets" in batch or not needs_targets),
+        "a batch must be a dict or a pair of `inputs` and `targets`: (batch, time) ids, the targets shifted by one",
+    )
+    return batch
+
+
+def is_one_epoch(trainer: Any) -> bool:
+    """Whether the trainer reads a corpus as one long epoch. It does unless `limit_train_batches` cuts several."""
+    is_cut = isinstance(trainer.limit_train_batches, int) and trainer.max_epochs != 1
+    return hasattr(trainer.datamodule, "training_windows") and not is_cut

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model and back, with no network and no corpus."""
+"""Load a model from a checkpoint, or save one. Neither needs the network or the corpus."""
 
 import importlib
 from pathlib import Path
@@ -30,6 +30,7 @@ def restore(checkpoint: dict[str, Any], path: str | Path, model: str | type[Lang
 def save(model: LanguageModel, path: str | Path) -> None:
     """Write a checkpoint with no training state: enough to generate, validate, or start a run with `init_from`."""
     checkpoint = {storage.KEY: model.description(), "state_dict": model.state_dict()}
+    checkpoint["hyper_parameters"] = model.settings()
     storage.write_checkpoint(checkpoint | {"pytorch-lightning_version": L.__version__}, path)
 
 

@@ -6,11 +6,11 @@ from types import ModuleType
 
 
 class UserError(Exception):
-    """A mistake or fault that the user can mend. The message names the cause and the remedy in a line or two."""
+    """A mistake or fault that the user can fix. The message names the cause and the remedy in a line or two."""
 
 
 def require(condition: object, message: str) -> None:
-    """Refuse a setting by name."""
+    """Raise a `UserError` unless the condition holds."""
     if not condition:
         raise UserError(message)
 

@@ -1,8 +1,8 @@
-"""Loss, perplexity and bits per byte, each a ratio of float64 sums."""
+"""Loss, perplexity and bits per byte. Each is a ratio of float64 sums."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,26 +14,30 @@ __all__ = ["TextMetrics"]
 
 
 def sum_device(device: torch.device) -> torch.device:
-    """Where sums are kept: Apple's GPUs have no float64."""
+    """The device that keeps the sums. Apple's GPUs have no float64."""
     return torch.device("cpu") if device.type == "mps" else device
 
 
 def _terms(nats: Tensor, batch: Batch) -> Tensor:
-    """Each position's nats, tokens, nats of text and bytes: (4, batch, time)."""
-    terms = torch.stack([nats, batch["targets"] != IGNORE, nats * batch["is_text"], batch["bytes"]])
+    """For each position: nats, scored tokens, nats of text (separators left out) and bytes. (4, batch, time)."""
+    scored = batch["targets"] != IGNORE
+    sizes = batch["bytes"] if "bytes" in batch else torch.zeros_like(nats)
+    terms = torch.stack([nats, scored, nats * batch.get("is_text", scored), sizes])
     return terms.to(sum_device(nats.device)).double()
 
 
 def _ratios(nats: float, tokens: float, text_nats: float, n_bytes: float) -> dict[str, float]:
     loss = nats / tokens if tokens else math.nan
-    bpb = text_nats / (math.log(2) * n_bytes) if n_bytes else math.nan
-    return {"loss": loss, "ppl": math.inf if loss > 700 else math.exp(loss), "bpb": bpb}
+    ratios = {"loss": loss, "ppl": math.inf if loss > 700 else math.exp(loss)}
+    if tokens and not n_bytes:  # the batches did not say how much text their tokens stand for
+        return ratios
+    return ratios | {"bpb": text_nats / (math.log(2) * n_bytes) if n_bytes else math.nan}
 
 
 class TextMetrics(Metric):
     """Scores a split: overall, for each source, and by position in the window.
 
-    Sums are reduced across ranks once, in `compute`, so the result depends on neither batch size nor ranks.
+    The sums are reduced across ranks once, in `compute`, so the result depends on neither batch size nor ranks.
     """
 
     full_state_update = False
@@ -49,14 +53,15 @@ class TextMetrics(Metric):
     def update(self, nats: Tensor, batch: Batch) -> None:
         """nats is (batch, time), and 0 where the target is not scored."""
         terms = _terms(nats, batch)
-        self.sums.index_add_(0, batch["source"].to(terms.device), terms.sum(2).T)
+        source = batch["source"] if "source" in batch else torch.zeros(len(nats), dtype=torch.long)
+        self.sums.index_add_(0, source.to(terms.device), terms.sum(2).T)
         context = torch.arange(1, nats.shape[1] + 1, device=terms.device)
         self.by_position.index_add_(0, torch.frexp(context.float()).exponent - 1, terms[:2].sum(1).T)
 
     def compute(self) -> dict[str, float]:
-        """`loss`, `ppl`, `bpb`, `tokens` and `bytes`, and the same under `SOURCE/` when there are several.
+        """Return `loss`, `ppl`, `bpb`, `tokens` and `bytes`, and the same under `SOURCE/` if there are several.
 
-        `position/N` is the loss of tokens with N to 2N - 1 tokens before them in their window.
+        `position/N` is the loss of the tokens that have N to 2N - 1 tokens before them in their window.
         """
         groups = {"": self.sums.sum(0)}
         if len(self.sources) > 1:
@@ -72,53 +77,75 @@ class TextMetrics(Metric):
 
 
 class TrainTotals:
-    """The sums behind the training metrics. They stay on the device until `report`, so that a step never waits."""
+    """The sums behind the training metrics. They stay on the device until `report`, so that a step never waits.
+
+    In `step` and `recent`, the key "" holds the four sums of `_terms`. Other keys hold auxiliary losses and statistics.
+    """
 
     def __init__(self) -> None:
-        self.step: dict[str, Tensor] = {}  # this rank's share of the step in progress
-        self.recent: dict[str, Tensor] = {}  # all ranks' finished steps since the last report
+        self.step: dict[str, Tensor] = {}  # the step in progress
+        self.recent: dict[str, Tensor] = {}  # the finished steps since the last report
+        self.divisor = 0  # what `training_step` divides each micro-batch's summed loss by
         self.tokens: Tensor | float = 0.0
         self.skipped: Tensor | float = 0.0
         self.skipped_in_a_row: Tensor | float = 0.0
+        self.latest: dict[str, Any] = {}  # the last step's rate and gradient norm
 
     def add(self, nats: Tensor, batch: Batch, means: dict[str, Tensor]) -> Tensor:
-        """Count a micro-batch, with other per-token means such as auxiliary losses. Returns its scored tokens."""
+        """Count a micro-batch, with any other per-token means. Return its number of scored tokens."""
         sums = _terms(nats, batch).sum((1, 2))
         added = {"": sums} | {name: mean.detach().to(sums.device).view(1) * sums[1] for name, mean in means.items()}
         for name, value in added.items():
             self.step[name] = self.step.get(name, 0) + value
-        return sums[1]
+        return sums[1].to(nats)
 
-    def gather(self, all_reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        """Sum the step over all ranks, in one call. Returns its scored tokens."""
-        parts = all_reduce(torch.cat(list(self.step.values()))).split([len(sums) for sums in self.step.values()])
-        self.step = dict(zip(self.step, parts, strict=True))
-        return self.step[""][1]
+    def close_step(self, accumulation: int, world_size: int) -> Tensor:
+        """Sum the step over the ranks. Return the factor that makes the gradient a mean over its scored tokens."""
+        if not self.step:  # a subclass has its own `training_step`, whose loss needs no correction
+            return torch.ones(())
+        if world_size > 1:
+            sums = torch.cat(list(self.step.values()))
+            torch.distributed.all_reduce(sums)  # `strategy.reduce` would add a barrier, which makes the host wait
+            self.step = dict(zip(self.step, sums.split([len(each) for each in self.step.values()]), strict=True))
+        return self.divisor * accumulation * world_size / self.step[""][1].clamp(min=1)
 
-    def finish_step(self, finite: Tensor) -> None:
-        finite = finite.to(self.step[""].device)
-        self.tokens = self.tokens + self.step[""][1]
+    def count_step(self, grad_norm: Tensor, lr: float) -> None:
+        """Add the closed step to the totals. A step whose gradient is not finite counts as skipped."""
+        finite = grad_norm.isfinite().to(sum_device(grad_norm.device))
         self.skipped = self.skipped + (~finite).double()
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * (~finite).double()
+        if self.step:
+            self.tokens = self.tokens + self.step[""][1]
         for name, sums in self.step.items():
             self.recent[name] = self.recent.get(name, 0) + torch.where(finite, sums, 0)
         self.step = {}
+        self.latest = {"lr": lr, "grad_norm": grad_norm}
+
+    def recent_loss(self) -> Tensor:
+        return self.recent[""][0] / self.recent[""][1]
 
     def report(self) -> dict[str, float]:
-        """The means since the last report, skipped steps left out."""
+        """The means since the last report, without the skipped steps."""
         recent, self.recent = self.recent, {}
         sums = recent.pop("").tolist()
         means = {name: float(total) / sums[1] if sums[1] else math.nan for name, total in recent.items()}
         results = _ratios(*sums) | means | {"tokens": int(self.tokens), "skipped_steps": int(self.skipped)}
-        return {f"train/{key}": value for key, value in results.items()}
+        latest = {name: float(value) for name, value in self.latest.items()}
+        return {f"train/{name}": value for name, value in results.items()} | latest
 
     def state_dict(self) -> dict[str, Any]:
+        """The finished steps only, as a checkpoint holds no half-accumulated gradient."""
         counts = {name: float(getattr(self, name)) for name in ("tokens", "skipped", "skipped_in_a_row")}
-        return counts | {"recent": {name: sums.tolist() for name, sums in self.recent.items()}}
+        latest = {name: float(value) for name, value in self.latest.items()}
+        return counts | {"recent": {name: sums.tolist() for name, sums in self.recent.items()}, "latest": latest}
 
-    def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
-        self.tokens, self.skipped, self.skipped_in_a_row = state["tokens"], state["skipped"], state["skipped_in_a_row"]
-        self.recent = {
-            name: torch.tensor(sums, dtype=torch.float64, device=sum_device(device))
-            for name, sums in state["recent"].items()
-        }
+    @classmethod
+    def from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
+        totals = cls()
+        totals.tokens = state["tokens"]
+        totals.skipped = state["skipped"]
+        totals.skipped_in_a_row = state["skipped_in_a_row"]
+        totals.latest = state.get("latest", {})
+        for name, sums in state["recent"].items():
+            totals.recent[name] = torch.tensor(sums, dtype=torch.float64, device=sum_device(device))
+        return totals

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +15,10 @@ from lm_lightning.errors import UserError, require
 
 KEY = "lm_lightning"
 """Our part of a checkpoint, beside Lightning's own keys."""
-FORMAT = 1
+RUN = "lm_lightning_run"
+"""The part of a checkpoint that our callbacks write."""
+FORMAT = 2
+"""Format 2 added the schedule's state. Format 1 is still read."""
 
 
 @contextmanager
@@ -43,7 +47,16 @@ def replacing(path: str | Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
 
 
+def require_replaceable(path: str | Path) -> None:
+    """Refuse to write a text file over a folder or a checkpoint."""
+    path = Path(path)
+    require(not path.is_dir(), f"{path} is a folder: name a file to write")
+    is_checkpoint = path.is_file() and (path.suffix == ".ckpt" or zipfile.is_zipfile(path))
+    require(not is_checkpoint, f"{path} is a checkpoint, and would be overwritten: name another file to write")
+
+
 def write_text(path: str | Path, text: str) -> None:
+    require_replaceable(path)
     with replacing(path) as file:
         file.write(text.encode())
 
@@ -53,14 +66,41 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
         torch.save(checkpoint, file)
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Read a checkpoint onto the CPU, checked against its checksums. Nothing in the file is run."""
-    require(Path(path).is_file(), f"there is no checkpoint file at {path}")
+def link(source: Path, target: Path) -> None:
+    """Give a file a second name, atomically. On a file system without hard links, copy it."""
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
+        partial.hardlink_to(source)
+        partial.replace(target)
+        partial.unlink(missing_ok=True)  # a rename does nothing when both names are the same file already
+    except OSError:
+        with source.open("rb") as original, replacing(target) as file:
+            shutil.copyfileobj(original, file, 1 << 22)
+
+
+def checkpoint_file(path: str | Path) -> Path:
+    """The file itself or, for a run folder or its `checkpoints` folder, the last checkpoint in it."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        return path
+    return path / "last.ckpt" if (path / "last.ckpt").exists() else path / "checkpoints" / "last.ckpt"
+
+
+def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
+    """Read a checkpoint onto the CPU, after verifying its checksums. Nothing in the file is run.
+
+    With `mapped`, the tensors are views of the file, so that only those in use take memory.
+    """
+    path = checkpoint_file(path)
+    require(path.is_file(), f"there is no checkpoint file at {path}")
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load would accept flipped bits in the weights
             if archive.testzip():
                 raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        mapped = mapped and os.name != "nt"  # Windows cannot replace a file that is mapped
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} holds pickled Python objects, which could run code, so it was not loaded") from error
     except PermissionError as error:

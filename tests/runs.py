@@ -85,11 +85,12 @@ def free_port():
     raise OSError(f"no port is free in {share}")
 
 
-def _main(argv, env, log):
+def _main(argv, env, log, encoding):
     os.environ.update(env)
     os.chdir(ROOT)
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    sys.stdout.reconfigure(encoding=encoding)
     sys.argv = ["lm-lightning", *argv]
     entry.main()
 
@@ -97,7 +98,7 @@ def _main(argv, env, log):
 class Job:
     """One process for each rank, with the environment that torchrun, or srun, would give it."""
 
-    def __init__(self, argv, ranks=1, env=None, slurm=False):
+    def __init__(self, argv, ranks=1, env=None, slurm=False, encoding="utf-8"):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
             ["lm_lightning.cli.main", "torch._dynamo", "torch.distributed.fsdp", "pyarrow.parquet"]
@@ -113,7 +114,8 @@ class Job:
                 own = {"SLURM_PROCID": rank, "SLURM_NODEID": rank, "SLURM_LOCALID": 0, "SLURM_NTASKS_PER_NODE": 1}
                 own |= {"SLURM_NTASKS": ranks, "SLURM_NNODES": ranks, "GLOO_SOCKET_IFNAME": "lo"}
             own = {name: str(value) for name, value in own.items() if ranks > 1}
-            self.processes.append(context.Process(target=_main, args=(list(map(str, argv)), shared | own, self.log)))
+            arguments = (list(map(str, argv)), shared | own, self.log, encoding)
+            self.processes.append(context.Process(target=_main, args=arguments))
             self.processes[-1].start()
 
     @property

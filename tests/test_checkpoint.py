@@ -63,8 +63,8 @@ def test_a_corpus_class_in_a_checkpoint_is_not_imported(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with pytest.raises(UserError, match="format 2"):
-        load(altered(tmp_path, format=2))
+    with pytest.raises(UserError, match=f"format {storage.FORMAT + 1}"):
+        load(altered(tmp_path, format=storage.FORMAT + 1))
 
 
 def test_a_flipped_bit_in_the_weights_is_noticed(tmp_path):

@@ -9,7 +9,7 @@ import torch
 from lm_lightning import UserError, load
 from lm_lightning.cli import building, options
 from lm_lightning.training.hardware import peak_flops
-from tests.runs import ROOT, column, result, rows, run, saved, tiny
+from tests.runs import ROOT, Job, column, result, rows, run, saved, tiny
 
 RUN_CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if "\nmodel:" in "\n" + path.read_text())
 KEYS = "train/loss train/ppl train/bpb train/tokens val/loss val/ppl val/bpb val/tokens val/bytes lr grad_norm"
@@ -76,7 +76,9 @@ def test_an_epoch_is_one_pass_over_the_text(tmp_path, story):
 
 def test_under_a_budget_of_seconds_the_rate_decays_with_the_clock(tmp_path, story, monkeypatch):
     ticks = iter(range(10**6))
-    monkeypatch.setattr("lm_lightning.training.speed.time", type("Clock", (), {"perf_counter": lambda: next(ticks)}))
+    monkeypatch.setattr(
+        "lm_lightning.training.callbacks.speed.time", type("Clock", (), {"perf_counter": lambda: next(ticks)})
+    )
     run(*tiny(tmp_path, story, "--max_seconds", 60, "--val_every", 1000, steps=None))
     rates = column(tmp_path, "lr")
     assert result(tmp_path)["perf/train_seconds"] == pytest.approx(60, abs=3) and rates[-1] < 0.2 * max(rates)
@@ -164,16 +166,55 @@ def test_init_from_takes_the_weights_sizes_and_tokenizer_and_resumes_without_the
         (["--config", "configs/nothing.yaml"], "no config file"),
         (["--config", "broken.yaml"], "broken.yaml"),
         (["--ckpt_path", "missing.ckpt"], "no checkpoint file"),
+        (["--trainer.max_time", "5m"], "DD:HH:MM:SS"),
+        (["--trainer.gradient_clip_val", -1], "cannot be negative"),
+        (["--trainer.precision", "16-true"], "16-mixed"),
+        (["--model.width", 10**6], "does not fit in this machine's memory"),
+        (["--seed_everything", 10**30], "from 0 to 4294967295"),
+        (["--config", "latin.yaml"], "latin.yaml is not UTF-8"),
     ],
 )
 def test_a_mistake_in_fit_gets_a_short_error_and_leaves_nothing(tmp_path, story, monkeypatch, extra, message):
     monkeypatch.chdir(tmp_path)
     for name, text in {"empty.txt": "", "short.txt": "Twenty bytes, about.", "broken.yaml": "model: [\n"}.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "latin.yaml").write_text("sample_prompt: über", encoding="cp1252")
     with pytest.raises(UserError, match=message) as caught:
         run(*tiny("run", story, *extra))
     assert len(str(caught.value).splitlines()) <= 2 and len(str(caught.value)) < 320
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_is_read_in_any_unicode_encoding_and_may_name_a_file_beside_it(tmp_path, encoding):
+    (tmp_path / "data.yaml").write_text("class_path: FineWeb")
+    (tmp_path / "mine.yaml").write_text("sample_prompt: 世界\r\ndata: data.yaml\r\n", encoding=encoding)
+    config = options.parse(options.run_parser("fit", ""), ["-c", str(tmp_path / "mine.yaml")])
+    assert config.sample_prompt == "世界" and config.data.class_path.endswith("FineWeb")
+
+
+def test_output_survives_a_narrow_encoding_and_never_holds_an_escape_code(tmp_path, story):
+    job = Job(tiny(tmp_path / "run", story, "--sample_prompt", "世界\x1b[2J", steps=1), encoding="cp1252")
+    job.finish()
+    assert "Prompt    \\u4e16\\u754c" in job.output and "\x1b" not in job.output
+    job = Job(tiny(tmp_path / "other", "\x1b[2J.txt"))
+    assert job.wait() == [1] and "[2J.txt" in job.output and "\x1b" not in job.output
+
+
+def test_a_partial_score_is_marked_everywhere(tmp_path, story, trained, capsys):
+    run(*tiny(tmp_path, story, "--trainer.limit_val_batches", 1, steps=1))
+    assert result(tmp_path)["val/partial"] is True and column(tmp_path, "val/partial") == [1]
+    assert capsys.readouterr().out.count("(partial") == 2
+    for extra, partial in ([], False), (["--trainer.limit_val_batches", 1], True):
+        found = scores(tmp_path, "validate", "--ckpt_path", trained, *extra)
+        assert found["val/partial"] is partial and ("(partial" in capsys.readouterr().out) is partial
+        assert 1 < found["val/xz_bpb"] < 8
+
+
+def test_a_model_that_cannot_generate_still_trains(tmp_path, story, monkeypatch, caplog):
+    monkeypatch.setattr("lm_lightning.training.callbacks.samples.generate", lambda *_, **__: 1 / 0)
+    run(*tiny(tmp_path, story, steps=1))
+    assert result(tmp_path)["step"] == 1 and "No sample was generated: ZeroDivisionError" in caplog.text
 
 
 def test_validate_refuses_to_score_without_weights_or_with_other_ones(tmp_path, trained):
@@ -187,6 +228,8 @@ def test_validate_refuses_to_score_without_weights_or_with_other_ones(tmp_path, 
             "cannot change a checkpoint's model",
         ),
         (["--ckpt_path", trained, "--data.seq_len", 64], "--data.seq_len 32 or less"),
+        (["--ckpt_path", trained, "--output", trained], "is a checkpoint"),
+        (["--ckpt_path", trained, "--trainer.limit_val_batches", 0.01], "limit_val_batches"),
     ]:
         with pytest.raises(UserError, match=message):
             run("validate", *extra)
@@ -217,7 +260,7 @@ def test_null_switches_clipping_off_and_keeps_the_other_settings(flag):
 
 
 def test_a_long_scoring_shows_its_progress_in_a_log(trained, monkeypatch, capsys):
-    monkeypatch.setattr("lm_lightning.training.console.LINE_SECONDS", -1)
+    monkeypatch.setattr("lm_lightning.training.callbacks.progress.LINE_SECONDS", -1)
     run("validate", "--ckpt_path", trained, "--trainer.limit_val_batches", 2)
     assert "scoring, batch 1/2\nscoring, batch 2/2\n" in capsys.readouterr().out
 

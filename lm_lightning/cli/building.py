@@ -1,45 +1,174 @@
-"""From a parsed config to its corpus and its model, which must agree on a tokenizer."""
+"""Turn a parsed config into objects. `build_run` is the one place where a config becomes a run."""
 
 import logging
 from dataclasses import fields
+from types import MethodType
 from typing import Any
 
 import lightning as L
-from jsonargparse import Namespace
+import torch
+import yaml
+from jsonargparse import ArgumentParser, Namespace
+from lightning.pytorch.cli import ReduceLROnPlateau, instantiate_class
 
 from lm_lightning import convert, storage
 from lm_lightning.checkpoint import import_class
 from lm_lightning.data import Corpus
-from lm_lightning.errors import require
+from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
-from lm_lightning.models.base import class_path
-from lm_lightning.tokenization import ReducedTokenizer, Tokenizer, load_tokenizer, tokenizer_from_state
+from lm_lightning.models.lightning_hooks import PRECISION_WARNINGS
+from lm_lightning.models.serialization import class_path
+from lm_lightning.tokenization import Tokenizer, load_tokenizer, tokenizer_from_state
 from lm_lightning.training import hardware
-from lm_lightning.training.plan import Plan, make_plan
-from lm_lightning.training.settings import RunSettings
+from lm_lightning.training.fit import Run, training_trainer
+from lm_lightning.training.run.changes import require_same_run
+from lm_lightning.training.run.folder import RunFolder
+from lm_lightning.training.run.plan import Plan, make_plan
+from lm_lightning.training.run.resume import find_start
+from lm_lightning.training.run.settings import RunSettings
+from lm_lightning.training.sharded import Sharded
 
 log = logging.getLogger(__name__)
 
 NOT_ARCHITECTURE = ("optim", "compile", "activation_checkpointing", "init_from", "dropout")
 
 
-def _arguments(config: Namespace, key: str) -> tuple[Any, dict[str, Any]]:
+def build_run(parser: ArgumentParser, config: Namespace, folder: RunFolder, typed: set[str]) -> Run:
+    """Build the trainer, find the checkpoint to resume from, then build the corpus, the model and the plan.
+
+    `typed` names the options that were given as flags. Nothing is written until all of them have been checked.
+    """
+    settings = build_settings(config)
+    corpus = build_corpus(config)
+    options = trainer_options(parser, config)
+    trainer = training_trainer(options, folder)
+    if trainer.is_global_zero and folder.path.exists():
+        folder.lock()
+
+    start = find_start(folder, config.ckpt_path)
+    require(start or trainer.precision != "16-true", PRECISION_WARNINGS["16-true"])
+    origin = {storage.KEY: start.description} if start else _read_init_from(config)
+    if origin:
+        _inherit_architecture(config, origin[storage.KEY], typed)
+    plain = yaml.safe_load(parser.dump(config, skip_unset=False, skip_validation=True))
+    del plain["ckpt_path"]  # in config.yaml, it would override a --ckpt_path given before that file
+    if start:
+        require_same_run(start, plain, _class_and_arguments(config, "model")[0], type(corpus))
+        corpus.pin(start.others[type(corpus).__qualname__])
+
+    model = _build_model(config, corpus, origin, "fit")
+    if start:
+        corpus.load_state_dict(start.others[type(corpus).__qualname__])  # refuses a changed text
+    require(
+        not (isinstance(trainer.strategy, Sharded) and model.optim.name == "adamw8bit"),
+        "8-bit AdamW cannot be sharded: use configs/trainer/ddp.yaml, or another --model.optim.name",
+    )
+    if plain.get("optimizer") or plain.get("lr_scheduler"):
+        _replace_optimizer(model, plain.get("optimizer"), plain.get("lr_scheduler"))
+    done = (start.step, start.run["spent"]["tokens"]) if start else (0, 0)
+    plan = make_plan(settings, options, corpus, trainer.world_size, *done)
+    return Run(trainer, model, corpus, folder, settings, plan, plain, start)
+
+
+def trainer_options(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
+    """The trainer's arguments, with its callbacks, loggers and plugins instantiated."""
+    config = config.clone()
+    config.model = config.data = None
+    return dict(vars(parser.instantiate(config).trainer))
+
+
+def build_settings(config: Namespace) -> RunSettings:
+    return RunSettings(**{field.name: config[field.name] for field in fields(RunSettings)})
+
+
+def build_plan(config: Namespace, corpus: Corpus) -> Plan:
+    """The plan of a fresh run. Devices that are given by number need not be on this machine."""
+    trainer = config.trainer.as_dict()
+    return make_plan(build_settings(config), trainer, corpus, hardware.world_size(trainer))
+
+
+def build_corpus(config: Namespace) -> Corpus:
+    cls, arguments = _class_and_arguments(config, "data")
+    corpus = cls(**arguments)
+    corpus.seed = config.seed_everything
+    return corpus
+
+
+def build_model(config: Namespace, corpus: Corpus, *, stage: str = "fit") -> LanguageModel:
+    """The configured model of a fresh run, sized for the corpus."""
+    if origin := _read_init_from(config):
+        _inherit_architecture(config, origin[storage.KEY], typed=set())
+    return _build_model(config, corpus, origin, stage)
+
+
+def _build_model(config: Namespace, corpus: Corpus, origin: dict[str, Any] | None, stage: str) -> LanguageModel:
+    """`origin` is the checkpoint that `init_from` names or, without its weights, the one that the run resumes from."""
+    share_tokenizer(config, corpus, origin, stage)
+    corpus.check(stage)
+    cls, arguments = _class_and_arguments(config, "model")
+    arguments |= {"vocab_size": corpus.tokenizer.vocab_size, "seq_len": corpus.seq_len}
+    L.seed_everything(config.seed_everything, verbose=False)
+    try:
+        if origin and (path := arguments.get("init_from")):
+            # Some of these values come from a file, and `from_settings` does not let them run code.
+            model = cls.from_settings(origin[storage.KEY]["settings"] | arguments)
+            if "state_dict" in origin:
+                model.load_weights(origin["state_dict"], path)
+            model.init_from = None
+        else:
+            model = cls(**arguments)
+    except (RuntimeError, MemoryError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        raise UserError(f"a {cls.__name__} of these sizes does not fit in this machine's memory: shrink it") from error
+    model.tokenizer = corpus.tokenizer
+    model.check_window(corpus.seq_len)
+    model.optim.check_groups(model.parameter_groups())
+    return model
+
+
+def share_tokenizer(
+    config: Namespace, corpus: Corpus, origin: dict[str, Any] | None = None, stage: str = "fit"
+) -> None:
+    """If the model's weights come with a tokenizer, give it to the corpus."""
+    cls, arguments = _class_and_arguments(config, "model")
+    origin = origin or _read_init_from(config)
+    if origin and (saved := origin[storage.KEY])["tokenizer"]:
+        tokenizer, context = tokenizer_from_state(saved["tokenizer"]), saved["settings"].get("seq_len")
+    elif bundled := cls.bundled_tokenizer(arguments):
+        tokenizer, context = bundled
+    else:
+        return
+    if stage == "fit" and (arguments.get("init_from") or not origin):
+        _require_same_tokenizer(tokenizer, corpus.tokenizer_name)
+    corpus.adopt(tokenizer, context)
+
+
+def _require_same_tokenizer(own: Tokenizer, asked: str | None) -> None:
+    base = getattr(own, "base", own)  # a reduced vocabulary goes by the name of the tokenizer that it reduces
+    require(
+        asked in (None, base.name) or load_tokenizer(asked).fingerprint == base.fingerprint,
+        f"the tokenizer {asked} does not fit these weights, which use {base.name}: pass --data.tokenizer null",
+    )
+
+
+def _class_and_arguments(config: Namespace, key: str) -> tuple[Any, dict[str, Any]]:
     spec = config[key].as_dict() if config.get(key) else {}
     cls = import_class(spec["class_path"]) if spec else None
     require(cls not in (None, Corpus, LanguageModel), f"no {key} was chosen: start with --config configs/gclm.yaml")
     return cls, spec.get("init_args", {}) | spec.get("dict_kwargs", {})
 
 
-def build_corpus(config: Namespace) -> Corpus:
-    cls, arguments = _arguments(config, "data")
-    corpus = cls(**arguments)
-    corpus.seed = config.seed_everything
-    return corpus
+def _read_init_from(config: Namespace) -> dict[str, Any] | None:
+    path = config.get("model.init_args.init_from")
+    return convert.with_byte_tokens(storage.read_checkpoint(path)) if path else None
 
 
-def inherit_architecture(config: Namespace, description: dict[str, Any], typed: set[str]) -> None:
-    """With `init_from`, the sizes are the checkpoint's, apart from any typed on the command line."""
-    cls, arguments = _arguments(config, "model")
+def _inherit_architecture(config: Namespace, description: dict[str, Any], typed: set[str]) -> None:
+    """With `init_from`, replace the config's sizes with the checkpoint's. Sizes that were given as flags stay."""
+    cls, arguments = _class_and_arguments(config, "model")
+    if not arguments.get("init_from"):
+        return
     require(
         description["class_path"] == class_path(cls),
         f"{arguments['init_from']} holds a {description['class_path']}, and the config a {class_path(cls)}",
@@ -53,75 +182,22 @@ def inherit_architecture(config: Namespace, description: dict[str, Any], typed: 
         log.info("From the checkpoint: " + ", ".join(f"{name} {value}"[:40] for name, value in changed.items()))
 
 
-def _origin(config: Namespace) -> dict[str, Any] | None:
-    path = config.get("model.init_args.init_from")
-    return storage.read_checkpoint(path)[storage.KEY] if path else None
+def _replace_optimizer(model: LanguageModel, optimizer: Any, scheduler: Any) -> None:
+    """Apply LightningCLI's `--optimizer` and `--lr_scheduler`. With no epochs to count, the scheduler counts steps."""
+    replaced = "optimiser and schedule" if optimizer else "schedule"
+    log.info(f"--{'optimizer' if optimizer else 'lr_scheduler'} replaces the {replaced} of --model.optim.")
 
+    def configure_optimizers(self: Any) -> Any:
+        try:
+            built = instantiate_class(self.parameters(), optimizer) if optimizer else self.build_optimizer()
+            if not scheduler:
+                return built
+            config = {"scheduler": instantiate_class(built, scheduler), "interval": "step"}
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f"--optimizer or --lr_scheduler cannot be built: {error}") from error
+        if isinstance(config["scheduler"], torch.optim.lr_scheduler.ReduceLROnPlateau):  # it steps at each validation
+            monitor = config["scheduler"].monitor if isinstance(config["scheduler"], ReduceLROnPlateau) else "val/loss"
+            config |= {"monitor": monitor, "frequency": self.trainer.val_check_interval}
+        return {"optimizer": built, "lr_scheduler": config}
 
-def share_tokenizer(
-    config: Namespace, corpus: Corpus, origin: dict[str, Any] | None = None, stage: str = "fit"
-) -> None:
-    """If the model's weights bring a tokenizer, the corpus takes it."""
-    cls, arguments = _arguments(config, "model")
-    origin = origin or _origin(config)
-    if origin and origin["tokenizer"]:
-        tokenizer, context = tokenizer_from_state(origin["tokenizer"]), origin["settings"].get("seq_len")
-    elif bundled := cls.bundled_tokenizer(arguments):
-        tokenizer, context = bundled
-    else:
-        return
-    if stage == "fit" and (arguments.get("init_from") or not origin):
-        _require_same_tokenizer(tokenizer, corpus.tokenizer_name)
-    if isinstance(tokenizer, ReducedTokenizer) and not tokenizer.add_bytes:
-        log.info(
-            "The converted vocabulary gains untrained ids for the bytes that it lacks, so that it can read any text."
-        )
-        tokenizer = convert.with_bytes(tokenizer)
-    corpus.adopt(tokenizer, context)
-
-
-def build_model(
-    config: Namespace, corpus: Corpus, origin: dict[str, Any] | None = None, *, stage: str = "fit"
-) -> LanguageModel:
-    """The configured model, sized for the corpus.
-
-    `origin` describes the checkpoint that the run goes on from or, with `init_from`, starts from.
-    """
-    if origin is None and (origin := _origin(config)):
-        inherit_architecture(config, origin, typed=set())
-    share_tokenizer(config, corpus, origin, stage)
-    corpus.check(stage)
-
-    cls, arguments = _arguments(config, "model")
-    arguments |= {"vocab_size": corpus.tokenizer.vocab_size, "seq_len": corpus.seq_len}
-    L.seed_everything(config.seed_everything, verbose=False)
-    if origin and (path := arguments.get("init_from")):
-        model = cls.from_settings(origin["settings"] | arguments)  # some values are now a file's, not the user's
-        model.init_from = path
-        if origin["tokenizer"] and origin["tokenizer"].get("add_bytes") is False:
-            model.load_weights(convert.grown(storage.read_checkpoint(path)["state_dict"], model.vocab_size), path)
-            model.init_from = None
-    else:
-        model = cls(**arguments)
-    model.tokenizer = corpus.tokenizer
-    model.check_window(corpus.seq_len)
-    model.optim.check_groups(model.parameter_groups())
-    return model
-
-
-def build_settings(config: Namespace) -> RunSettings:
-    return RunSettings(**{field.name: config[field.name] for field in fields(RunSettings)})
-
-
-def build_plan(config: Namespace, corpus: Corpus) -> Plan:
-    """The plan of a fresh run. Devices that are given by number need not be on this machine."""
-    trainer = config.trainer.as_dict()
-    return make_plan(build_settings(config), trainer, corpus, hardware.world_size(trainer), step=0, tokens=0)
-
-
-def _require_same_tokenizer(own: Tokenizer, asked: str | None) -> None:
-    base = getattr(own, "base", own)  # a reduced vocabulary is asked for by its base's name
-    require(
-        asked in (None, base.name) or load_tokenizer(asked).fingerprint == base.fingerprint,
-        f"the tokenizer {asked} does not fit these weights, which use {base.name}: pass --data.tokenizer null",
-    )
+    model.configure_optimizers = MethodType(configure_optimizers, model)  # type: ignore[method-assign]

@@ -1,7 +1,9 @@
 """The options that every `--config` command shares."""
 
 import difflib
+import json
 import re
+from contextlib import chdir
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,17 +17,27 @@ from lm_lightning.checkpoint import import_class
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
-from lm_lightning.training.settings import RunSettings
+from lm_lightning.training.run.settings import RunSettings
 
 BUDGETS = {"trainer.max_steps": -1, "trainer.max_epochs": None, "max_tokens": None, "max_seconds": None}  # name: unset
 
 
 class Parser(LightningArgumentParser):
-    """Says what is wrong in a line, where the stock parser prints every option that it has."""
+    """Reports a mistake in one line. The stock parser prints every option that it has."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["allow_abbrev"] = False  # an abbreviation breaks when an option is added
         super().__init__(*args, **kwargs)
+
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
+        """Read a config whatever the locale. A run's own config.yaml stands for its folder, wherever that is now."""
+        path = Path(path)
+        text = config_text(path)
+        with chdir(path.parent):  # a config may name another one beside it
+            config = self.parse_string(text, path.name, *args, **kwargs)
+        if path.name == "config.yaml" and (path.parent / "run.json").exists() and "run_dir" in config:
+            config.run_dir = str(path.parent)
+        return config
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:  # jsonargparse is trying out one type of a union
@@ -67,6 +79,8 @@ def add_run_arguments(parser: LightningArgumentParser) -> None:
     parser.set_defaults({"trainer.log_every_n_steps": 10, "trainer.num_sanity_val_steps": 0})
     parser.add_subclass_arguments(LanguageModel, "model", skip={"vocab_size", "seq_len"}, fail_untyped=False)
     parser.add_subclass_arguments(Corpus, "data", fail_untyped=False)
+    parser.add_optimizer_args()
+    parser.add_lr_scheduler_args()
 
 
 def run_parser(command: str, description: str) -> Parser:
@@ -77,7 +91,7 @@ def run_parser(command: str, description: str) -> Parser:
 
 
 def find_config(name: str) -> Path:
-    """The file, or outside a checkout the packaged copy of `configs/NAME.yaml`."""
+    """Return the file itself or, outside a checkout, the packaged copy of `configs/NAME.yaml`."""
     path, package = Path(name), Path(__file__).parents[1]
     copies = [package / path, package.parent / path] if path.parts[:1] == ("configs",) else []
     for candidate in (path, *copies):
@@ -102,13 +116,12 @@ def flags(argv: list[str]) -> set[str]:
 
 
 def parse(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
-    """Parse, with packaged configs found, and with the budget taken from the last place that gives one."""
-    files = {name: find_config(name) for name in config_files(argv)}
+    """Parse a command line. The budget comes from the last config or flag that gives one, in whatever unit."""
     words, resolved = iter(argv), []
     for word in words:
         flag, equals, value = word.partition("=")
         if flag in ("-c", "--config") and (value := value if equals else next(words, "")):
-            resolved += [flag, str(files[value])]
+            resolved += [flag, str(find_config(value))]
         elif re.fullmatch(r"--model(\.init_args)?\.optim\.\w+", flag) and (
             value := value if equals else next(words, "")
         ):
@@ -116,10 +129,10 @@ def parse(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
             resolved += [owner, f'{{"{name}": null}}'] if value == "null" else [f"{flag}={value}"]
         else:
             resolved.append(word)
-    layers = [config_keys(name) for name in files]
+    given = [config_keys(name) & BUDGETS.keys() for name in config_files(argv)]
     config = parser.parse_args(resolved)
+    require(0 <= config.seed_everything < 2**32, "--seed_everything must be from 0 to 4294967295")
 
-    given = [keys & BUDGETS.keys() for keys in layers]
     given.append({name for name in flags(argv) & BUDGETS.keys() if config[name] != BUDGETS[name]})
     latest = next((names for names in reversed(given) if names), set(BUDGETS))
     for name in BUDGETS.keys() - latest:
@@ -127,10 +140,18 @@ def parse(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
     return config
 
 
+def config_text(path: Path) -> str:
+    content = path.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))  # UTF-8, or what a byte-order mark says
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from error
+
+
 def config_keys(name: str) -> set[str]:
     """The options that a config file sets, two levels deep."""
     try:
-        content = yaml.safe_load(find_config(name).read_bytes()) or {}
+        content = yaml.safe_load(config_text(find_config(name))) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())[:200]}") from error
     require(isinstance(content, dict), f"{name} is not a config: it should hold keys such as model, data and trainer")

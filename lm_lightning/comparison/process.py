@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lm_lightning.training.signals import STOP_SIGNALS, Stopped
+from lm_lightning.training.callbacks.signals import STOP_SIGNALS, Stopped
 
 
 def fit_in_subprocess(arguments: list[str], log: Path) -> str | None:

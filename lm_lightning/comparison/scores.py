@@ -12,8 +12,8 @@ from scipy import stats
 
 from lm_lightning.comparison.terms import Entrant
 from lm_lightning.errors import UserError, require
-from lm_lightning.training.folder import RunFolder
 from lm_lightning.training.loggers.csv import read_metrics
+from lm_lightning.training.run.folder import RunFolder
 
 AXES = ("train/tokens", "perf/flops", "perf/train_seconds")
 LONG_WAIT = 0.1  # the share of time spent waiting for data that is worth a note

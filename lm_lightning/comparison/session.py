@@ -12,8 +12,8 @@ from lm_lightning.comparison import page, record, scores, tables
 from lm_lightning.comparison.process import fit_in_subprocess
 from lm_lightning.comparison.terms import Terms, set_terms
 from lm_lightning.errors import UserError, printable, require, require_positive
-from lm_lightning.training.folder import RunFolder
-from lm_lightning.training.signals import Stopped
+from lm_lightning.training.callbacks.signals import Stopped
+from lm_lightning.training.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 

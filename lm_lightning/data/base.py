@@ -193,6 +193,11 @@ class Corpus(LightningDataModule):
         """A few lines that say what is trained on, held out and left out."""
         return summary.describe(self.text, self.orders) or self.name
 
+    def is_partial(self, split: Split) -> bool:
+        """Whether `val_bytes` or the trainer's limit on batches leaves a part of the split unscored."""
+        share = summary.scored_share(self.trainer, split, lambda: len(self._scoring_loader(split)))
+        return share < 1 or not all(each.complete for each in self.text.scored(split))
+
     def report(self, split: Split) -> dict[str, Any]:
         """What a reader needs to compare a score with another."""
         share = summary.scored_share(self.trainer, split, lambda: len(self._scoring_loader(split)))

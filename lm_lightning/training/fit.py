@@ -1,192 +1,186 @@
-"""One attempt at a run: from a model, a corpus and a starting point to a finished run folder."""
+"""`fit`: give Lightning's trainer our callbacks, train, and write the results."""
 
 import logging
-import math
-import secrets
+import shlex
 import signal
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import lightning as L
 import torch
-import yaml
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins import Precision
+from tqdm import tqdm
 
-from lm_lightning import storage
 from lm_lightning.data import Corpus
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import UserError
 from lm_lightning.models import LanguageModel
-from lm_lightning.training import console, hardware, internals
-from lm_lightning.training.conductor import Conductor, RunState
-from lm_lightning.training.folder import RunFolder, copy, write_results
-from lm_lightning.training.loggers import run_loggers
-from lm_lightning.training.loggers.csv import CsvLogger
-from lm_lightning.training.loggers.tensorboard import TensorBoardLogger
-from lm_lightning.training.plan import ENDLESS, PLANNED, Plan, largest_divisor, make_plan
+from lm_lightning.training import callbacks, console, hardware
+from lm_lightning.training.callbacks.budget import StayStopped, early_stop_reason
+from lm_lightning.training.callbacks.divergence import ADVICE, Diverged
+from lm_lightning.training.callbacks.signals import Stopped
+from lm_lightning.training.evaluate import split_facts
+from lm_lightning.training.loggers import CsvLogger, TensorBoardLogger, run_loggers
 from lm_lightning.training.ranks import Followed, started_by_rank_zero
-from lm_lightning.training.resume import Start
-from lm_lightning.training.samples import Samples
-from lm_lightning.training.settings import RunSettings
-from lm_lightning.training.sharded import Sharded
-from lm_lightning.training.signals import Stopped
-from lm_lightning.training.trainer import as_list, build_trainer
+from lm_lightning.training.run.folder import RunFolder, write_results
+from lm_lightning.training.run.plan import ENDLESS, PLANNED, Plan
+from lm_lightning.training.run.resume import RunRecord, Start, open_folder
+from lm_lightning.training.run.settings import RunSettings
+from lm_lightning.training.trainer import as_list, build_trainer, explaining_options
 
 log = logging.getLogger(__name__)
 
-IN_MICRO_BATCHES = ("limit_train_batches", "limit_val_batches", "val_check_interval")  # when they are integers
 
-
-class SmallerBatch(Exception):
-    """Out of memory. The same run fits, perhaps, with these options changed."""
-
-    def __init__(self, message: str, changes: dict[str, int]) -> None:
-        super().__init__(message)
-        self.changes = changes
-
-
-def training_trainer(options: dict[str, Any]) -> L.Trainer:
-    chosen = {name: value for name, value in options.items() if name not in PLANNED}
+def training_trainer(options: dict[str, Any], folder: RunFolder) -> L.Trainer:
+    """A trainer with the user's options. `Plan.apply` sets its budget later, once the corpus is known."""
+    options = {name: value for name, value in options.items() if name not in PLANNED}
     if not any(isinstance(plugin, Precision) for plugin in as_list(options["plugins"])):
-        chosen["precision"] = options["precision"] or hardware.training_precision(options["accelerator"])
-    chosen |= {"max_steps": ENDLESS, "max_epochs": -1, "check_val_every_n_epoch": None, "val_check_interval": ENDLESS}
-    trainer = build_trainer(chosen, [CsvLogger(), TensorBoardLogger()])
-    internals.take_over_boundaries(trainer)
+        options["precision"] = options["precision"] or hardware.training_precision(options["accelerator"])
+    options["default_root_dir"] = options["default_root_dir"] or folder.path
+    options |= {"min_epochs": 0, "max_epochs": 1, "check_val_every_n_epoch": None}  # the run is one long epoch
+    trainer = build_trainer(options, [CsvLogger(folder.path), TensorBoardLogger(folder.path)])
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:  # apart from our own last.ckpt
+            callback.dirpath = f"{trainer.default_root_dir}/checkpoints/lightning"
     if trainer.strategy.root_device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
     return trainer
 
 
-class Fit:
-    """`options` are the trainer's, as given, and `config` is the whole config in plain values."""
+@dataclass
+class Run:
+    """Everything that a config describes. `cli.building.build_run` makes it."""
 
-    def __init__(
-        self,
-        trainer: L.Trainer,
-        model: LanguageModel,
-        corpus: Corpus,
-        folder: RunFolder,
-        start: Start | None,
-        settings: RunSettings,
-        options: dict[str, Any],
-        config: dict[str, Any],
-    ) -> None:
-        self.trainer, self.model, self.corpus, self.folder, self.start = trainer, model, corpus, folder, start
-        require(
-            not (isinstance(trainer.strategy, Sharded) and model.optim.name == "adamw8bit"),
-            "8-bit AdamW cannot be sharded: use configs/trainer/ddp.yaml, or another --model.optim.name",
-        )
-        self.options = options
-        self.step, self.tokens = (start.step, start.tokens) if start else (0, 0)
-        self.plan = plan = make_plan(settings, options, corpus, trainer.world_size, self.step, self.tokens)
-        corpus.batch_size, trainer.accumulate_grad_batches = plan.batch_size, plan.accumulation
-        internals.set_max_steps(trainer, max(plan.steps, self.step + 1))  # a finished run may still owe a validation
-        if start:
-            model.init_from = None
-        self.conductor = Conductor(model, corpus, folder, settings, plan, self._state(config, plan))
-        self.samples = Samples(corpus, settings)
-        progress = console.Progress(options["enable_progress_bar"] is not False)
-        trainer.callbacks += [self.conductor, self.samples, progress]  # type: ignore[attr-defined]
+    trainer: L.Trainer
+    model: LanguageModel
+    corpus: Corpus
+    folder: RunFolder
+    settings: RunSettings
+    plan: Plan
+    config: dict[str, Any]  # the whole config, in plain values
+    start: Start | None  # the checkpoint to resume from
 
-    def _state(self, config: dict[str, Any], plan: Plan) -> RunState:
-        if not self.start:
-            return RunState(config, secrets.token_hex(8), global_batch=plan.global_batch)
-        state = RunState(**self.start.run)
-        if state.global_batch != plan.global_batch:
-            log.warning(
-                f"The global batch was {state.global_batch} windows and is now {plan.global_batch}, so the steps from "
-                f"here differ from the original run's. --global_batch_size {state.global_batch} keeps it."
-            )
-        return replace(state, config=config, named=self.start.named, global_batch=plan.global_batch)
-
-    def run(self) -> None:
-        trainer, results = self.trainer, None
-        if trainer.is_global_zero:
-            self._open_folder()
+    def fit(self) -> None:
+        trainer, start, results = self.trainer, self.start, None
+        self.plan.apply(trainer, self.corpus)
+        self._add_callbacks()
         try:
-            self._train()
-            results = self.conductor.results()
+            if trainer.is_global_zero:
+                self._open()
+            with explaining_options():
+                self.retry.fit(trainer, self.model, self.corpus, start.path if start else None)
+            results = self._results()
             if trainer.is_global_zero:
                 write_results(self.folder.result, results)
-        except (Stopped, Followed, UserError) as stop:
+                self._show_summary(results)
+        except (SystemExit, UserError) as stop:
             self._leave(stop)
-        except (RuntimeError, MemoryError) as error:
-            if not hardware.is_out_of_memory(error):
-                raise
-            raise self._out_of_memory() from None
         finally:
             for logger in run_loggers(trainer):
                 logger.close(results)
-        if trainer.is_global_zero and results:
-            name = self.model.class_path
-            flag = "" if name.startswith("lm_lightning.") else f" --model {name}"
-            console.show_summary(results, self.folder, self.samples.latest, flag)
 
-    def _open_folder(self) -> None:
-        folder, start, state = self.folder, self.start, self.conductor.run
-        folder.lock()
-        goes_on = bool(start and folder.last.exists() and start.path.samefile(folder.last))
-        if start is None:
-            folder.require_unused()
-        elif not goes_on and (folder.last.exists() or folder.result.exists()):
-            log.info(f"What this run had after step {start.step} is now in {folder.set_aside_after(start.step)}.")
-        text = yaml.safe_dump(state.config, sort_keys=False, allow_unicode=True)
-        retried = start is None and folder.config.exists() and folder.config.read_text("utf-8") == text
-        if not (folder.run_id and (goes_on or retried)):
-            folder.new_id()
-        if start and not goes_on and not folder.last.exists():
-            copy(start.path, folder.last)
-        if not folder.best.exists():
-            state.best_bpb, state.best_step = float("inf"), None
-        storage.write_text(folder.config, text)
-        for logger in run_loggers(self.trainer):
-            logger.open(folder, self.step, self.tokens)
-        for any_logger in self.trainer.loggers:
-            any_logger.log_hyperparams(state.config)
+    def _add_callbacks(self) -> None:
+        """Put our callbacks around the user's. Lightning calls them in this order."""
+        trainer: Any = self.trainer
+        settings = self.settings
+        self.checkpoints = callbacks.Checkpoints(
+            self.folder.path, settings.save_every, settings.save_minutes, settings.keep_checkpoints
+        )
+        self.saves = self.config["trainer"]["enable_checkpointing"] is not False
+        self.signals = callbacks.SafeSignals(self.checkpoints.save if self.saves else lambda trainer: None)
+        self.speed = callbacks.Speed()
+        self.samples = callbacks.Samples(settings.sample_prompt, settings.sample_tokens)
+        self.retry = callbacks.OutOfMemoryRetry(self.checkpoints.save if self.saves else None)
+        trainer.callbacks = [
+            self.signals,
+            self.speed,
+            *([callbacks.TimeBudget(settings.max_seconds, self.speed)] if settings.max_seconds else []),
+            *(callback for callback in trainer.callbacks if not isinstance(callback, Checkpoint)),
+            *([self.samples] if settings.sample_tokens else []),
+            StayStopped(),
+            callbacks.ClosingValidation(),
+            callbacks.StopOnDivergence(settings.max_skipped_steps),
+            callbacks.ExactResume(),
+            RunRecord(self.config, self.plan.global_batch, self.start),
+            self.retry,
+            *trainer.checkpoint_callbacks,
+            *([self.checkpoints] if self.saves else []),
+        ]
 
+    def _open(self) -> None:
+        """Prepare the folder and the loggers, and print the header."""
+        trainer, start, plan = self.trainer, self.start, self.plan
+        open_folder(self.folder, start, self.config)
+        for logger in run_loggers(trainer):
+            logger.open(self.folder, start.step if start else 0, start.scored_tokens if start else 0)
+        for any_logger in trainer.loggers:
+            any_logger.log_hyperparams(self.config)
+
+        batch = f"{plan.global_batch} x {plan.seq_len} tokens"
+        batch += f" ({plan.accumulation} micro-batches)" if plan.accumulation > 1 else ""
+        length = f"{plan.steps:,} steps of {batch}: {console.short(plan.steps * plan.step_tokens)} tokens"
         status = f"resumed from {start.path.name} at step {start.step:,}" if start else "fresh"
-        status += ", which is the whole budget: raise it to train on" if self.step >= self.plan.steps else ""
-        console.show_header(self.trainer, self.model, self.corpus, self.plan, f"{folder.path}, {status}")
+        status += ", which is the whole budget: raise it to train further" if start and start.step >= plan.steps else ""
+        console.show(
+            Model=console.describe_model(self.model),
+            Corpus=self.corpus.summary(),
+            Budget=length if plan.steps < ENDLESS else f"timed, in steps of {batch}",
+            Device=console.describe_devices(trainer),
+            Run=f"{self.folder.path}, {status}" + ("" if self.saves else ", without checkpoints"),
+        )
 
-    def _train(self) -> None:
-        path = None
-        if self.start:  # hand the checkpoint over, so that it is read once and freed after loading
-            path, io = str(self.start.path), self.trainer.strategy.checkpoint_io
-            io.already_read[path], self.start.checkpoint = self.start.checkpoint, {}  # type: ignore[attr-defined]
-        try:
-            self.trainer.fit(self.model, datamodule=self.corpus, ckpt_path=path)
-        except SystemExit as error:  # Lightning turns a Ctrl-C before the first step into exit code 1
-            raise error.__context__ if isinstance(error.__context__, KeyboardInterrupt) else error from None
+    def _results(self) -> dict[str, Any]:
+        """The contents of result.json."""
+        results: dict[str, Any] = {key: value for key, value in self.model.results.items() if "/position/" not in key}
+        results |= self.speed.metrics() | {"step": self.trainer.global_step}
+        if "val/loss" in results:
+            results |= {key: value for key, value in split_facts(self.corpus, "val").items() if "/" in key}
+        if self.checkpoints.best_step is not None:
+            name = "bpb" if "val/bpb" in results else "loss"
+            results |= {f"best/val/{name}": self.checkpoints.best_score, "best/step": self.checkpoints.best_step}
+        return results | {f"parameters/{name}": n for name, n in self.model.parameter_counts().items()}
 
-    def _leave(self, stop: Exception) -> None:
-        step = self.conductor.saved_step
-        saved = f"Step {step:,} is saved in {self.folder.last}. " if step else ""
-        if isinstance(stop, UserError):
-            if self.conductor.saved_on_fault:
-                raise UserError(f"{stop}\n{saved}Run the same command to go on.") from stop
-            raise stop
-        if started_by_rank_zero(self.trainer):
+    def _show_summary(self, results: dict[str, Any]) -> None:
+        if self.samples.latest:
+            console.show(Prompt=self.samples.latest[0], Sample=self.samples.latest[1])
+        if reason := early_stop_reason(self.trainer):
+            console.show(Stopped=f"by EarlyStopping: {reason} To train further, leave that callback out.")
+        elif results["step"] < (self.model.total_steps or self.plan.steps):
+            console.show(Stopped="before the end of the budget, by --trainer.max_time or by a callback")
+        took = tqdm.format_interval(results["perf/train_seconds"])
+        trained = f"{results['step']:,} steps, {console.short(results.get('train/tokens', 0))} tokens in {took}"
+        trained += f" ({console.short(results['perf/tokens_per_s'])} tokens/s)"
+        if skipped := results.get("train/skipped_steps"):
+            trained += f"; {skipped} steps were skipped, as their gradient was not finite"
+        console.show(Trained=trained)
+
+        best_step = results.get("best/step", results["step"])
+        if "val/loss" in results:
+            earlier = f"; the best was {self.checkpoints.best_score:.4f}, at step {best_step:,}"
+            scores = console.describe_scores(results, "val")
+            console.show(Result=f"validation {scores}{earlier if best_step != results['step'] else ''}")
+        if self.saves:
+            best = self.folder.last if best_step == results["step"] else self.folder.best
+            flags = f"--ckpt_path {shlex.quote(str(best))}"
+            if not self.model.class_path.startswith("lm_lightning."):
+                flags += f" --model {self.model.class_path}"
+            console.show(Next=f'python -m lm_lightning generate {flags} --prompt "The"')
+
+    def _leave(self, stop: BaseException) -> NoReturn:
+        """Say why the run ended early, and what is saved."""
+        step, last = self.checkpoints.saved_step, self.folder.last
+        saved = f"Step {step:,} is saved in {last}. " if step else ""
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning turns a Ctrl-C during set-up into exit code 1
+            raise stop.__context__
+        if self.signals.data_failed and self.signals.signum:
+            stop = Stopped(self.signals.signum)
+        if isinstance(stop, Stopped | Followed) and started_by_rank_zero(self.trainer):
             raise SystemExit(0)  # on any other code, Lightning kills rank 0 before it has closed its loggers
         if isinstance(stop, Stopped):
-            log.info(f"Stopped by {signal.Signals(stop.signum).name}. {saved}Run the same command to go on.")
-        raise SystemExit(128 + stop.signum if isinstance(stop, Stopped) else 1)
-
-    def _out_of_memory(self) -> Exception:
-        plan = self.plan
-        if plan.batch_size == 1:
-            return UserError(
-                "out of memory with one window at a time: try --model.activation_checkpointing true, "
-                "a shorter --data.seq_len, or --config configs/trainer/fsdp.yaml on several devices"
-            )
-        counts = {"accumulate_grad_batches": plan.accumulation}
-        counts |= {name: self.options[name] for name in IN_MICRO_BATCHES if isinstance(self.options[name], int)}
-        size = largest_divisor(plan.batch_size * math.gcd(*counts.values()), plan.batch_size // 2)
-        changes = {"data.batch_size": size} | {
-            f"trainer.{name}": n * plan.batch_size // size for name, n in counts.items()
-        }
-        if plan.world_size == 1:
-            accumulation = changes["trainer.accumulate_grad_batches"]
-            return SmallerBatch(
-                f"Out of memory: going on with micro-batches of {size}, {accumulation} to a step.", changes
-            )
-        flags = " ".join(f"--{name} {value}" for name, value in changes.items())
-        return UserError(f"out of memory. The same run takes less with {flags}")
+            log.info(f"Stopped by {signal.Signals(stop.signum).name}. {saved}Run the same command to resume.")
+        elif isinstance(stop, Diverged):
+            kept = f"{last} is from step {step}" if step else "Nothing was saved"
+            raise UserError(f"{stop}. {kept}.\n{ADVICE}") from stop
+        elif self.signals.data_failed:
+            raise UserError(f"{stop}\n{saved}Run the same command to resume.") from stop
+        raise stop

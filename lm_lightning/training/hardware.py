@@ -1,15 +1,19 @@
 """What depends on the device: precision, process layout, peak speed and memory."""
 
 import ctypes
+import logging
 import os
 import platform
 import re
+import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+
+log = logging.getLogger(__name__)
 
 # Dense 16-bit tensor-core TFLOP/s from NVIDIA's data sheets. The first match in the device's name counts.
 PEAK_TFLOPS = {
@@ -37,13 +41,24 @@ def configure_allocator() -> None:
 def keep_freed_memory() -> None:
     """Have glibc reuse the memory of freed tensors.
 
-    By itself it hands large blocks back to the kernel, and each step of training on a CPU faults them in again.
+    By default glibc returns large blocks to the kernel, and each training step on a CPU page-faults them in again.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # mallopt's names for them
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
+
+
+def warn_of_unusable_gpu() -> None:
+    """Call when a run has fallen back to the CPU. Say so if the machine has an NVIDIA driver that torch cannot use."""
+    if not shutil.which("nvidia-smi") or "CUDA_VISIBLE_DEVICES" in os.environ or torch.cuda.is_available():
+        return
+    build = f"was built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
+    log.warning(
+        f"This machine has an NVIDIA driver, but torch cannot use a GPU, so the run is on the CPU. torch "
+        f"{torch.__version__} {build}: install a build for the CUDA version that nvidia-smi shows, or an earlier one."
+    )
 
 
 def training_precision(accelerator: Any) -> str:
@@ -53,7 +68,7 @@ def training_precision(accelerator: Any) -> str:
 
 
 def launched_layout() -> dict[str, int]:
-    """`devices` and `num_nodes` when torchrun or srun started the processes, so that they need not be said twice."""
+    """`devices` and `num_nodes` when torchrun or srun started the processes, so that users need not repeat them."""
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:
         devices = int(env["LOCAL_WORLD_SIZE"])
@@ -85,7 +100,7 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_flops(name: str, precision: str) -> float | None:
-    """None where it is not known: a CPU, another card, a slice of a card, or 32-bit training."""
+    """The device's peak FLOP/s. It is None for a CPU, another card, a slice of a card, or 32-bit training."""
     words = f" {name.replace('-', ' ')} "
     if "16" not in precision or " MIG " in words:
         return None
@@ -93,7 +108,7 @@ def peak_flops(name: str, precision: str) -> float | None:
 
 
 def peak_memory(device: torch.device) -> int | None:
-    """Bytes: of tensors on a GPU, of the whole process on a CPU."""
+    """The peak in bytes: of the tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
@@ -109,13 +124,6 @@ def peak_memory(device: torch.device) -> int | None:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-
-
-def seed_device(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` visits every backend, which is too slow for each micro-batch."""
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -30,9 +30,9 @@ class Sharded(ModelParallelStrategy):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
         for method in ("training_step", "validation_step", "test_step"):  # Lightning never calls `forward`
             register_fsdp_forward_method(model, method)
-        super().setup(trainer)
+        Strategy.setup(self, trainer)  # our parent class expects the model to shard itself, in `configure_model`
 
-    # Whole weights are loaded before sharding, and whole optimiser state is cut up after it.
+    # The weights are loaded before sharding. The optimiser state is loaded whole, and split afterwards.
     restore_checkpoint_after_setup = False
     lightning_restore_optimizer = True
     load_checkpoint = Strategy.load_checkpoint

@@ -5,7 +5,7 @@ import pytest
 
 from lm_lightning.comparison import scores
 from lm_lightning.comparison.terms import Entrant
-from lm_lightning.training.folder import RunFolder
+from lm_lightning.training.run.folder import RunFolder
 
 
 @pytest.fixture

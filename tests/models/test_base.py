@@ -100,6 +100,15 @@ def test_a_plain_trainer_fits_saves_and_resumes(tmp_path, story):
     assert GCLM.load_from_checkpoint(tmp_path / "6.ckpt").tokenizer.decode(whole.tokenizer.encode("cat")) == "cat"
 
 
+def test_weights_that_are_tied_differently_do_not_load_in_silence(caplog):
+    separate, tied = Bigram(4), Bigram(4)
+    tied.head.weight = tied.embedding.weight
+    with pytest.raises(UserError, match=r"embedding\.weight and head\.weight differ there, and are tied here"):
+        tied.load_weights(separate.state_dict(), "a.ckpt")
+    separate.load_weights(tied.state_dict(), "b.ckpt")
+    assert "are tied in b.ckpt" in caplog.text
+
+
 def test_a_corpus_with_more_ids_than_the_model_is_refused(story):
     corpus = LocalText(path=str(story), tokenizer="bytes", seq_len=16)
     with pytest.raises(UserError, match="does not fit the model"):

@@ -37,13 +37,19 @@ class Slow(L.Callback):
 
 
 class KillWhileSaving(L.Callback):
-    """SIGKILL, with the n-th checkpoint file half written."""
+    """SIGKILL at the n-th name that a checkpoint gets: with the file half written, or just before it is linked."""
 
     def __init__(self, nth: int):
         self.left = nth
 
     def on_train_start(self, trainer, _):
-        fsync = os.fsync
+        fsync, link = os.fsync, os.link
+
+        def fatal_link(*paths):
+            self.left -= 1
+            if self.left == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            link(*paths)
 
         def fatal(descriptor):
             self.left -= ".ckpt" in str(Path(f"/proc/self/fd/{descriptor}").readlink())
@@ -52,7 +58,7 @@ class KillWhileSaving(L.Callback):
                 os.kill(os.getpid(), signal.SIGKILL)
             fsync(descriptor)
 
-        os.fsync = fatal
+        os.fsync, os.link = fatal, fatal_link
 
 
 class FullDisk(L.Callback):

@@ -1,6 +1,6 @@
 import pytest
 
-from lm_lightning.training.hardware import is_out_of_memory
+from lm_lightning.training.hardware import is_out_of_memory, warn_of_unusable_gpu
 
 
 @pytest.mark.parametrize(
@@ -13,3 +13,12 @@ from lm_lightning.training.hardware import is_out_of_memory
 )
 def test_a_full_gpu_is_told_from_other_faults(message, expected):
     assert is_out_of_memory(RuntimeError(message)) == expected
+
+
+@pytest.mark.parametrize("has_driver", [True, False])
+def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, caplog, has_driver):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("shutil.which", lambda name: has_driver)
+    warn_of_unusable_gpu()
+    assert ("torch cannot use a GPU" in caplog.text) is has_driver

@@ -29,7 +29,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_longer_budget_goes_on_from_the_end(tmp_path, story, reference):
+def test_a_longer_budget_resumes_from_the_end(tmp_path, story, reference):
     run(*tiny(tmp_path, story, *STEADY, steps=6))
     run(*tiny(tmp_path, story, *STEADY, "--max_tokens", 12 * 4 * 32, steps=None))
     assert_same_run(tmp_path, reference)
@@ -46,6 +46,64 @@ def test_a_finished_run_is_left_as_it_is(finished, story, reference, capsys):
 def test_the_newest_numbered_checkpoints_are_kept(reference):
     names = sorted(path.stem for path in (reference / "checkpoints").iterdir())
     assert names == ["best", "last", "step-0000009", "step-0000012"]
+
+
+def test_a_step_is_stored_once_under_all_its_names(reference):
+    assert (
+        len({(reference / f"checkpoints/{name}.ckpt").stat().st_ino for name in ("best", "last", "step-0000012")}) == 1
+    )
+
+
+def test_without_hard_links_the_other_names_are_copies(tmp_path, story, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr("os.link", refuse)
+    run(*tiny(tmp_path, story, steps=1))
+    assert len(set(contents(tmp_path / "checkpoints").values())) == 1 < len(contents(tmp_path / "checkpoints"))
+
+
+def run_id(folder):
+    return json.loads((folder / "run.json").read_text())["id"]
+
+
+def test_a_renamed_run_keeps_its_id_and_a_copy_trains_apart_under_a_new_one(tmp_path, story, reference):
+    run(*tiny(tmp_path / "run", story, *STEADY, steps=6))
+    first_id, renamed = run_id(tmp_path / "run"), (tmp_path / "run").rename(tmp_path / "renamed")
+    run("fit", "--config", renamed / "config.yaml", "--trainer.max_steps", 9)
+    copy, before = shutil.copytree(renamed, tmp_path / "copy"), contents(renamed)
+    run("fit", "--config", copy / "config.yaml", "--trainer.max_steps", 12)
+    assert contents(renamed) == before and not (tmp_path / "run").exists()
+    assert run_id(renamed) == first_id != run_id(copy)
+    assert column(copy, "train/loss") == column(reference, "train/loss")
+
+
+def test_a_moved_corpus_is_the_same_corpus(tmp_path, story, reference):
+    run(*tiny(tmp_path / "run", story, *STEADY, steps=6))
+    (tmp_path / "moved").mkdir()
+    run(*tiny(tmp_path / "run", shutil.copy(story, tmp_path / "moved"), *STEADY))
+    assert_same_run(tmp_path / "run", reference)
+
+
+def test_a_branch_takes_another_rate_and_decay_and_resumes_with_them(tmp_path, story, reference):
+    branch = [*STEADY, "--ckpt_path", reference, "--model.optim.lr", 0.001, "--model.optim.weight_decay", 0.5]
+    for steps in (13, 14):
+        run(*tiny(tmp_path, story, *branch, steps=steps))
+    assert column(tmp_path, "lr") == [0.001, 0.001] and run_id(tmp_path) != run_id(reference)
+    groups = {group["name"]: group for group in saved(tmp_path)["optimizer_states"][0]["param_groups"]}
+    assert (groups["vector"]["lr"], groups["matrix"]["weight_decay"]) == (0.001, 0.5)
+    with pytest.raises(UserError, match=r"model\.width"):
+        run(*tiny(tmp_path / "other", story, *branch, "--model.width", 24))
+
+
+def test_an_option_newer_than_the_run_must_keep_its_default(finished, story):
+    checkpoint = saved(finished)
+    del checkpoint["lm_lightning_run"]["config"]["model"]["init_args"]["activation_checkpointing"]
+    del checkpoint["lm_lightning_run"]["config"]["data"]["init_args"]["stride"]
+    torch.save(checkpoint, finished / "checkpoints/last.ckpt")
+    with pytest.raises(UserError, match=r"data\.stride was None and is now 8"):
+        run(*tiny(finished, story, *STEADY, "--data.stride", 8, steps=13))
+    run(*tiny(finished, story, *STEADY, "--model.activation_checkpointing", "true", steps=13))
 
 
 def test_best_stays_when_later_scores_are_worse(tmp_path, story):
@@ -179,6 +237,26 @@ def test_a_long_series_of_them_stops_with_the_last_good_checkpoint(tmp_path, sto
     with pytest.raises(UserError, match=r"not finite for 5 steps in a row.*is from step 3"):
         run(*tiny(tmp_path, story, *STEADY, "--max_skipped_steps", 5, *plant("NotFinite", first=5, last=99)))
     assert saved(tmp_path)["global_step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (plant("NotFinite", first=2, last=12), "not finite in 11 of its 12 steps"),
+        (["--model.optim.lr", 30, "--model.optim.schedule", "constant"], "its training loss is"),
+    ],
+)
+def test_a_run_that_diverged_fails_also_when_it_is_run_again(tmp_path, story, extra, message):
+    for _ in range(2):
+        with pytest.raises(UserError, match=f"diverged.*{message}"):
+            run(*tiny(tmp_path, story, *extra))
+    assert not (tmp_path / "result.json").exists()
+
+
+def test_a_run_that_max_time_stopped_stays_stopped(tmp_path, story, capsys):
+    for _ in range(2):
+        run(*tiny(tmp_path, story, "--trainer.max_time", "00:00:00:00"))
+        assert result(tmp_path)["step"] == 1 and "by --trainer.max_time" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("step", [0, 4])

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lm_lightning.batch import Batch
+from lm_lightning.batch import ENDLESS_BATCHES, Batch
 from lm_lightning.data.background import start, wait
 from lm_lightning.data.rank import Rank
 from lm_lightning.data.sampling.order import Position
@@ -47,7 +47,10 @@ class TrainLoader:
         self.corpus, self.rank = corpus, rank
 
     def __len__(self) -> int:
-        return 2**62  # Lightning would read a loader of unknown length one batch ahead
+        """The micro-batches of the whole run. Lightning would read a loader of unknown length one batch ahead."""
+        trainer = self.corpus.trainer
+        is_bounded = trainer is not None and trainer.max_steps > 0
+        return trainer.max_steps * trainer.accumulate_grad_batches if is_bounded else ENDLESS_BATCHES
 
     def state_dict(self) -> dict[str, Any]:
         return {}  # the corpus saves the position; without these methods, Lightning warns that nothing does

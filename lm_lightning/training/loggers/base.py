@@ -6,7 +6,7 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.loggers import Logger
 
-from lm_lightning.training.folder import RunFolder
+from lm_lightning.training.run.folder import RunFolder
 
 
 class RunLogger(Logger):
@@ -14,20 +14,23 @@ class RunLogger(Logger):
 
     @property
     def name(self) -> str | None:
-        return type(self).__name__
+        return ""  # Lightning puts a logger's files and checkpoints under save_dir/name/version
 
     @property
     def version(self) -> int | str | None:
         return ""
 
     def open(self, folder: RunFolder, step: int, tokens: int) -> None:
-        """Called first. Anything logged after `step` by an earlier attempt is about to be logged again."""
+        """Called first. If an earlier attempt logged steps after `step`, they are about to be logged again."""
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The run's whole config, as plain nested values."""
 
     def log_sample(self, prompt: str, text: str, step: int, tokens: int) -> None:
         pass
+
+    def sync(self) -> None:
+        """Called before a checkpoint is written. Make sure that every row so far survives a crash."""
 
     def log_checkpoint(self, path: Path, step: int, *, best: bool) -> None:
         pass

@@ -12,8 +12,8 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lm_lightning import storage
 from lm_lightning.errors import UserError, printable, require
-from lm_lightning.training.folder import RunFolder
 from lm_lightning.training.loggers.base import RunLogger
+from lm_lightning.training.run.folder import RunFolder
 
 Rows = dict[int, dict[str, float]]  # the metrics of each step
 REMEDY = "save it as a UTF-8 CSV file of plain numbers, with the header in its first line"

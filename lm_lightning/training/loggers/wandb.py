@@ -12,9 +12,9 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lm_lightning import storage
 from lm_lightning.errors import UserError, require
-from lm_lightning.training.folder import RunFolder
 from lm_lightning.training.loggers.base import RunLogger
 from lm_lightning.training.loggers.wandb_session import Session, environment
+from lm_lightning.training.run.folder import RunFolder
 
 FORMAT = 2
 X_AXIS = "train/tokens"

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_lightning.errors import UserError
-from lm_lightning.training.folder import RunFolder
 from lm_lightning.training.loggers import CsvLogger
 from lm_lightning.training.loggers.csv import read_metrics
+from lm_lightning.training.run.folder import RunFolder
 from tests.runs import ROOT
 
 CLEAN = "step,train/loss,lr,val/bpb\n1,5.25,1.5e-05,\n2,4.5,0.003,7.125\n"

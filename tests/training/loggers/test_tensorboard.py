@@ -3,8 +3,8 @@ import shutil
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
-from lm_lightning.training.folder import RunFolder
 from lm_lightning.training.loggers import TensorBoardLogger
+from lm_lightning.training.run.folder import RunFolder
 from tests.runs import ROOT
 
 

@@ -17,9 +17,9 @@ import pytest
 import yaml
 
 from lm_lightning.errors import UserError
-from lm_lightning.training.folder import RunFolder
 from lm_lightning.training.loggers import WandbLogger, wandb_session
 from lm_lightning.training.loggers.csv import read_metrics
+from lm_lightning.training.run.folder import RunFolder
 from tests.runs import ROOT, Job, run, tiny
 from tests.training.loggers.wandb_client import online
 

@@ -1,4 +1,4 @@
-"""From a budget and a batch size in any unit to optimiser steps."""
+"""Convert a budget and a batch size, given in any unit, to optimiser steps."""
 
 import logging
 import math
@@ -7,14 +7,14 @@ from typing import Any
 
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require, require_positive
-from lm_lightning.training.settings import RunSettings
+from lm_lightning.training.run.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
-ENDLESS = 2**48
+ENDLESS = 2**31  # the steps of a run that only the clock ends
 
-# Lightning counts these in epochs or micro-batches. The loader is endless, so the plan converts them to steps.
-PLANNED = {"max_steps", "max_epochs", "min_epochs", "val_check_interval", "check_val_every_n_epoch"}
+# Lightning counts these options in epochs or micro-batches. The corpus has no epochs, so the plan converts them.
+PLANNED = {"max_steps", "min_steps", "max_epochs", "min_epochs", "val_check_interval", "check_val_every_n_epoch"}
 PLANNED |= {"limit_train_batches", "accumulate_grad_batches", "overfit_batches"}
 
 
@@ -25,6 +25,7 @@ class Plan:
     world_size: int
     seq_len: int
     steps: int = ENDLESS
+    min_steps: int = 0
     val_every: int | None = None
 
     @property
@@ -35,15 +36,23 @@ class Plan:
     def step_tokens(self) -> int:
         return self.global_batch * self.seq_len
 
+    def apply(self, trainer: Any, corpus: Corpus) -> None:
+        """Hand the plan to Lightning, in Lightning's units."""
+        corpus.batch_size = self.batch_size
+        trainer.accumulate_grad_batches = self.accumulation
+        trainer.fit_loop.epoch_loop.max_steps = self.steps
+        trainer.fit_loop.epoch_loop.min_steps = min(self.min_steps, self.steps)
+        trainer.val_check_interval = (self.val_every or ENDLESS) * self.accumulation
+
 
 def largest_divisor(number: int, limit: int) -> int:
     return next(size for size in range(min(number, limit), 0, -1) if number % size == 0)
 
 
 def make_plan(
-    settings: RunSettings, trainer: dict[str, Any], corpus: Corpus, world_size: int, step: int, tokens: int
+    settings: RunSettings, trainer: dict[str, Any], corpus: Corpus, world_size: int, step: int = 0, tokens: int = 0
 ) -> Plan:
-    """`trainer` holds the options as given; `step` and `tokens` are what a resumed run has behind it."""
+    """`trainer` holds the trainer's options as given. `step` and `tokens` are what a resumed run has done."""
     require_positive(**{"--trainer.accumulate_grad_batches": trainer["accumulate_grad_batches"]})
     require(not trainer["overfit_batches"], "--trainer.overfit_batches is not supported: `check` overfits a batch")
     plan = Plan(corpus.batch_size, trainer["accumulate_grad_batches"], world_size, corpus.seq_len)
@@ -54,27 +63,31 @@ def make_plan(
         if plan.batch_size != corpus.batch_size:
             log.info(f"Using micro-batches of {plan.batch_size}, to make a global batch of {total}.")
 
-    def pass_tokens(option: str) -> float:
+    def epoch_tokens(option: str) -> float:
+        """The tokens in the number of epochs that a trainer option gives."""
         limit = trainer["limit_train_batches"]
+        require_positive(**{f"--trainer.{option}": trainer[option], "--trainer.limit_train_batches": limit})
         if isinstance(limit, int):
-            return limit * plan.step_tokens / plan.accumulation
-        if corpus.train_windows is None:
+            return trainer[option] * limit * plan.step_tokens / plan.accumulation
+        if (windows := corpus.train_windows) is None:
             raise UserError(f"--trainer.{option} counts passes, and this corpus is a stream: count steps or tokens")
-        return corpus.train_windows * plan.seq_len * (1.0 if limit is None else limit)
+        return trainer[option] * windows * plan.seq_len * (limit or 1.0)
 
-    budgets = [settings.max_tokens] if settings.max_tokens else []
-    if (epochs := trainer["max_epochs"]) not in (None, -1):
-        require_positive(**{"--trainer.max_epochs": epochs})
-        budgets.append(epochs * pass_tokens("max_epochs"))
-    limits = [step + max(0, math.ceil((budget - tokens) / plan.step_tokens)) for budget in budgets]
+    def step_at(total_tokens: float) -> int:
+        return step + max(0, math.ceil((total_tokens - tokens) / plan.step_tokens))
+
+    limits = [step_at(settings.max_tokens)] if settings.max_tokens else []
+    if trainer["max_epochs"] not in (None, -1):
+        limits.append(step_at(epoch_tokens("max_epochs")))
     if trainer["max_steps"] != -1:
         require_positive(**{"--trainer.max_steps": trainer["max_steps"]})
         limits.append(trainer["max_steps"])
     require(limits or settings.max_seconds, "the run has no budget: pass --trainer.max_steps or --max_tokens")
-    plan.steps = min(limits, default=ENDLESS)
+    plan.steps = min([*limits, ENDLESS])
+    plan.min_steps = max(trainer["min_steps"] or 0, step_at(epoch_tokens("min_epochs")) if trainer["min_epochs"] else 0)
 
     plan.val_every = settings.val_every
-    interval, passes = trainer["val_check_interval"], trainer["check_val_every_n_epoch"]
+    interval = trainer["val_check_interval"]
     if isinstance(interval, int):
         require(
             interval > 0 and interval % plan.accumulation == 0,
@@ -83,9 +96,9 @@ def make_plan(
         )
         plan.val_every = interval // plan.accumulation
     elif isinstance(interval, float):
-        plan.val_every = math.ceil(interval * pass_tokens("val_check_interval") / plan.step_tokens)
+        plan.val_every = math.ceil(epoch_tokens("val_check_interval") / plan.step_tokens)
     elif interval is not None:
         raise UserError("--trainer.val_check_interval cannot be a time here: --val_every counts steps")
-    elif passes not in (None, 1):
-        plan.val_every = math.ceil(passes * pass_tokens("check_val_every_n_epoch") / plan.step_tokens)
+    elif trainer["check_val_every_n_epoch"] not in (None, 1):
+        plan.val_every = math.ceil(epoch_tokens("check_val_every_n_epoch") / plan.step_tokens)
     return plan

@@ -1,0 +1,280 @@
+"""The hooks through which Lightning trains, scores and restores a `LanguageModel`, in the order of a run."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import lightning as L
+import torch
+from torch import Tensor
+
+from lm_lightning import storage
+from lm_lightning.batch import ENDLESS_BATCHES, as_batch, is_one_epoch
+from lm_lightning.errors import require
+from lm_lightning.metrics import TextMetrics, TrainTotals, sum_device
+from lm_lightning.models.acceleration import Acceleration
+from lm_lightning.models.serialization import check_ties
+from lm_lightning.optim.build import build_optimizer
+from lm_lightning.optim.gradients import scale_and_clip, skip_unless
+from lm_lightning.optim.schedule import Schedule
+from lm_lightning.optim.settings import OptimSettings
+from lm_lightning.tokenization import Tokenizer, tokenizer_from_state
+
+log = logging.getLogger(__name__)
+
+PRECISION_WARNINGS = {
+    "16-true": "At precision 16-true, Adam's squared gradients underflow and training diverges: use 16-mixed.",
+    "bf16-true": "At precision bf16-true, updates under 0.4% of a weight are rounded away: bf16-mixed keeps them.",
+}
+
+
+class LightningHooks(L.LightningModule):
+    """The half of `LanguageModel` that is the same for every architecture."""
+
+    # `LanguageModel` defines these.
+    vocab_size: int
+    init_from: str | None
+    optim: OptimSettings
+    acceleration: Acceleration
+    accelerate: Callable[..., None]
+    objective: Callable[..., tuple[Tensor, Tensor, dict[str, Tensor]]]
+    features: Callable[..., Any]
+    score: Callable[..., Any]
+    description: Callable[..., dict[str, Any]]
+    load_weights: Callable[..., None]
+    parameter_groups: Callable[..., dict[str, list[torch.nn.Parameter]]]
+    transposed_weights: Callable[..., list[torch.nn.Parameter]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokenizer: Tokenizer | None = None
+        self.totals = TrainTotals()
+        self.results: dict[str, float] = {}  # the latest value of every metric
+        self.total_steps: int | None = None  # the schedule's length, when it is not the trainer's number of steps
+        self._scores: dict[str, TextMetrics] = {}  # a plain dict hides the float64 sums from `.to` and from sharding
+        self._saved_groups: list[dict[str, Any]] = []
+        self._has_unsaved_row = False
+
+    @property
+    def lr(self) -> float:
+        """`optim.lr`, under the name that `Tuner.lr_find` sets."""
+        return self.optim.lr
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self.optim = replace(self.optim, lr=lr)
+        self.hparams["optim"]["lr"] = lr
+
+    # Setting up
+
+    def setup(self, stage: str) -> None:
+        trainer: Any = self.trainer
+        if stage == "fit" and self.init_from:
+            self.load_weights(storage.read_checkpoint(self.init_from)["state_dict"], self.init_from)
+            self.init_from = None
+        if theirs := getattr(trainer.datamodule, "tokenizer", None):
+            self.tokenizer = ours = self.tokenizer or theirs
+            require(
+                ours.fingerprint == theirs.fingerprint and theirs.vocab_size <= self.vocab_size,
+                f"the corpus's tokenizer ({theirs.name}, {theirs.vocab_size} ids) does not fit the model "
+                f"({ours.name}, {self.vocab_size} ids)",
+            )
+        if stage == "fit":
+            self.accelerate(trainer.strategy.root_device)
+            if trainer.precision in PRECISION_WARNINGS and trainer.is_global_zero:
+                log.warning(PRECISION_WARNINGS[trainer.precision])
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        """The optimiser that `optim` describes, without its schedule."""
+        groups = {name: [p for p in group if p.requires_grad] for name, group in self.parameter_groups().items()}
+        # Under a loss scaler, a fused optimiser would leave the gradients scaled while they are clipped.
+        fused = not self._scales_loss
+        optimizer = build_optimizer(groups, self.optim, fused=fused, transposed=self.transposed_weights())
+        # On resume, the optimiser's options come from `optim`, so that a branch can change them.
+        for saved, group in zip(self._saved_groups, optimizer.param_groups, strict=False):
+            saved.update((name, value) for name, value in group.items() if name not in ("params", "lr"))
+        return optimizer
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.build_optimizer()
+        steps = self.trainer.estimated_stepping_batches
+        require(
+            0 <= steps < ENDLESS_BATCHES // self.trainer.accumulate_grad_batches,
+            "the training batches never end, and the schedule needs a length: set the trainer's max_steps",
+        )
+        schedule = Schedule(optimizer, self.optim, lambda: self.total_steps or steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    @property
+    def _scales_loss(self) -> bool:
+        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+
+    def on_train_start(self) -> None:
+        self.train()  # `load` returns a model in eval mode, and Lightning keeps the mode that it finds
+        self.totals.divisor = 0
+        for config in self.trainer.lr_scheduler_configs:
+            require(
+                config.interval == "step" or not is_one_epoch(self.trainer),
+                f"{type(config.scheduler).__name__} steps once an epoch, and a corpus is read as one long epoch: "
+                'return it from configure_optimizers with "interval": "step"',
+            )
+
+    # A training step
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """Return the mean loss of the micro-batch's scored tokens."""
+        batch = as_batch(batch)
+        self.acceleration.before_forward(self)
+        total, nats, means = self.objective(batch["inputs"], batch["targets"])
+        tokens = self.totals.add(nats, batch, means)
+        # Every scored token must weigh the same, but their number is known only after the step's last micro-batch.
+        # So the gradient is divided by a constant here, and `configure_gradient_clipping` corrects it.
+        self.totals.divisor = self.totals.divisor or self.trainer.strategy.broadcast(batch["targets"].numel())
+        loss = total / self.totals.divisor
+        return loss + (total / tokens.clamp(min=1) - loss).detach()
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Make the gradient the mean over the step's scored tokens, clip it, and skip the step if it is not finite."""
+        require(
+            not (self._scales_loss and optimizer.defaults.get("fused")),
+            "a fused optimiser cannot be clipped at precision 16-mixed: pass fused=False",
+        )
+        scale = self.totals.close_step(self.trainer.accumulate_grad_batches, self.trainer.world_size)
+        by_value = gradient_clip_algorithm == "value"
+        max_norm = self.optim.clip if gradient_clip_val is None or by_value else gradient_clip_val
+        norm = scale_and_clip(optimizer, scale, max_norm)
+        if by_value and gradient_clip_val:
+            torch.nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
+        if not self._scales_loss:  # a loss scaler skips the step by itself
+            skip_unless(norm.isfinite(), optimizer)  # the ranks agree, because their gradients are equal
+        self.totals.count_step(norm, self._current_lr(optimizer))
+
+    def _current_lr(self, optimizer: Any) -> float:
+        schedules = [each.scheduler for each in self.trainer.lr_scheduler_configs]
+        if schedules and isinstance(schedules[0], Schedule):
+            return self.optim.lr * schedules[0].factor
+        return float(optimizer.param_groups[0]["lr"])
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Log right after the update, so that a step's row is written before any callback saves that step."""
+        super().optimizer_step(*args, **kwargs)
+        trainer: Any = self.trainer
+        step = trainer.global_step + 1
+        if (trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0) or step == trainer.max_steps:
+            self._report_training(step)
+        elif self.totals.recent:  # a callback may monitor any step, and this does not wait for the device
+            trainer.callback_metrics["train/loss"] = self.totals.recent_loss()
+
+    def on_train_epoch_end(self) -> None:
+        self._report_training(self.global_step)
+
+    def _report_training(self, step: int) -> None:
+        if self.totals.recent:
+            self.report(self.totals.report(), step)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._save_loggers()
+
+    def report(self, metrics: dict[str, float], step: int | None = None) -> None:
+        """Hand metrics to the loggers, the callbacks and the progress bar.
+
+        `self.log` would round counts to float32, and would write a step's row only after the step's checkpoint.
+        """
+        metrics = metrics | {"train/tokens": int(self.totals.tokens)}
+        self.results |= metrics
+        tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
+        self.trainer.callback_metrics.update(tensors)
+        self.trainer.logged_metrics.update(tensors)
+        self.trainer.progress_bar_metrics.update({k: metrics[k] for k in ("train/loss", "val/bpb") if k in metrics})
+        for logger in self.loggers:
+            logger.log_metrics(metrics, step=step or self.global_step)
+        self._has_unsaved_row = True
+
+    def _save_loggers(self) -> None:
+        """Flush the loggers after a row, as Lightning does. By now the callbacks have added their values to it."""
+        if self._has_unsaved_row:
+            self._has_unsaved_row = False
+            for logger in self.loggers:
+                logger.save()
+
+    on_validation_end = on_train_end = _save_loggers
+
+    # Validation, test and prediction
+
+    def on_validation_epoch_start(self) -> None:
+        trainer: Any = self.trainer
+        if trainer.should_stop:
+            self._report_training(self.global_step)
+        sources = getattr(trainer.datamodule, "source_names", ["text"])
+        self._scores["current"] = TextMetrics(sources).to(sum_device(self.device))
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        batch = as_batch(batch)
+        nats = self.score(self.features(batch["inputs"]).hidden, batch["targets"]).nats
+        self._scores["current"].update(nats, batch)
+
+    def on_validation_epoch_end(self) -> None:
+        trainer: Any = self.trainer
+        scores = self._scores.pop("current").compute()
+        if trainer.sanity_checking:
+            return
+        prefix, split = ("test", "test") if trainer.testing else ("val", "validation")
+        if hasattr(trainer.datamodule, "is_partial"):
+            scores["partial"] = int(trainer.datamodule.is_partial(split))
+        metrics = {f"{prefix}/{name}": value for name, value in scores.items()}
+        if trainer.state.fn == "fit":
+            self.report(metrics)
+        else:  # `Trainer.validate` returns what went through `self.log`
+            self.results |= metrics
+            dtype = torch.float32 if self.device.type == "mps" else torch.float64
+            self.log_dict({name: torch.tensor(value, dtype=dtype) for name, value in metrics.items()})
+
+    on_test_epoch_start = on_validation_epoch_start
+    test_step = validation_step
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """For ids alone, return the logits. For a batch with targets, return each target's nats (0 if not scored)."""
+        batch = as_batch(batch, needs_targets=False)
+        if "targets" not in batch:
+            return self(batch["inputs"])
+        return self.score(self.features(batch["inputs"]).hidden, batch["targets"]).nats
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[storage.KEY] = self.description() | {"totals": self.totals.state_dict(), "results": self.results}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint[storage.KEY]
+        check_ties(self, checkpoint["state_dict"], "the checkpoint")
+        if self.tokenizer is None and saved["tokenizer"]:
+            self.tokenizer = tokenizer_from_state(saved["tokenizer"])
+        if self._trainer and self.trainer.state.fn == "fit" and "optimizer_states" in checkpoint:
+            self.totals = TrainTotals.from_state(saved["totals"], self.trainer.strategy.root_device)
+            self.results = dict(saved["results"])
+            self._saved_groups = checkpoint["optimizer_states"][0]["param_groups"]
+            if saved["format"] == 1:  # this format has no scheduler state
+                checkpoint["lr_schedulers"] = checkpoint["lr_schedulers"] or [{"last_epoch": checkpoint["global_step"]}]
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls: Any, checkpoint_path: Any, map_location: Any = None, *args: Any, strict: bool | None = None, **changes: Any
+    ) -> Self:
+        """Like Lightning's, but through `from_settings`, which needs no download. The default device is the CPU."""
+        is_local = isinstance(checkpoint_path, str | Path) and "://" not in str(checkpoint_path)
+        if args or "hparams_file" in changes or not is_local:
+            return super().load_from_checkpoint(checkpoint_path, map_location, *args, strict=strict, **changes)
+        changes.pop("weights_only", None)
+        checkpoint = storage.read_checkpoint(checkpoint_path)
+        model = cls.from_settings(checkpoint[storage.KEY]["settings"] | changes)
+        if strict is False:
+            model.load_state_dict(checkpoint["state_dict"], strict=False)
+        else:
+            model.load_weights(checkpoint["state_dict"], checkpoint_path)
+        model.on_load_checkpoint(checkpoint)
+        return model.to(map_location) if isinstance(map_location, str | torch.device) else model

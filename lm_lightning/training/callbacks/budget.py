@@ -1,0 +1,83 @@
+"""When a run ends, and what happens at its end."""
+
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import EarlyStopping, Timer
+
+from lm_lightning.training.callbacks.loop_state import step_has_ended
+from lm_lightning.training.callbacks.speed import Speed
+from lm_lightning.training.ranks import Ranks
+
+GUESSED_STEPS = 1000  # the length of a timed schedule, until a step has been timed
+
+
+class ClosingValidation(L.Callback):
+    """Validate after the last step. Lightning does that when a callback stops the run, but not at `max_steps`."""
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        if trainer.global_step == trainer.max_steps:
+            trainer.should_stop = True
+
+
+class TimeBudget(L.Callback):
+    """Train for `seconds` by the clock of the `Speed` callback, and fit the schedule to the steps that this allows."""
+
+    def __init__(self, seconds: float, speed: Speed) -> None:
+        self.seconds = seconds
+        self.speed = speed
+        self._first_step = 0
+
+    def setup(self, trainer: L.Trainer, model: Any, stage: str) -> None:
+        self.ranks = Ranks(trainer)
+        self._plan(trainer, 0, spent=0, step_seconds=0)
+
+    def on_load_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+        self._first_step = checkpoint["global_step"]
+
+    def on_fit_start(self, trainer: L.Trainer, model: Any) -> None:
+        if step := self._first_step:
+            self._plan(trainer, step, self.speed.total.seconds, self.speed.total.seconds / step)
+
+    def on_train_batch_end(self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if not step_has_ended(trainer, batch_idx):
+            return
+        (spent,) = self.ranks.largest(self.speed.total.seconds)
+        timed_steps = trainer.global_step - self._first_step - 1  # the first step is left out, as it may compile
+        if not timed_steps:
+            self._warm_at = spent
+        self._plan(trainer, trainer.global_step, spent, (spent - self._warm_at) / max(1, timed_steps))
+
+    def _plan(self, trainer: Any, step: int, spent: float, step_seconds: float) -> None:
+        left = max(0, self.seconds - spent)
+        to_come = round(left / step_seconds) if step_seconds else GUESSED_STEPS * bool(left)
+        limit = trainer.max_steps if trainer.max_steps > 0 else step + to_come
+        trainer.lightning_module.total_steps = min(limit, step + to_come)
+        trainer.should_stop = trainer.should_stop or not to_come
+
+
+class StepTimer(Timer):
+    """Lightning's `max_time`, checked only at the end of an optimiser step, so that no micro-batch is wasted."""
+
+    def on_fit_start(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
+        if self.time_elapsed():  # a resumed run may have used its time; a fresh one takes at least a step
+            super().on_fit_start(trainer, *args, **kwargs)
+
+    def on_train_batch_end(self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:  # type: ignore[override]
+        if step_has_ended(trainer, batch_idx):
+            super().on_train_batch_end(trainer, model, outputs, batch, batch_idx)
+
+
+class StayStopped(L.Callback):
+    """Keep a run stopped that `EarlyStopping` has stopped. Lightning would train on until the next validation."""
+
+    def on_fit_start(self, trainer: L.Trainer, model: Any) -> None:
+        trainer.should_stop = trainer.should_stop or bool(early_stop_reason(trainer))
+
+
+def early_stop_reason(trainer: Any) -> str | None:
+    """Why an `EarlyStopping` callback has stopped the run, if one has."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, EarlyStopping) and callback.stopping_reason_message:
+            return callback.stopping_reason_message.removesuffix(" Signaling Trainer to stop.")
+    return None

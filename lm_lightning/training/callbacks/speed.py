@@ -1,0 +1,95 @@
+"""The training clock, and the `perf/` metrics that come from it."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import lightning as L
+
+from lm_lightning.batch import as_batch
+from lm_lightning.storage import RUN
+from lm_lightning.training import hardware
+from lm_lightning.training.callbacks.loop_state import is_ending, step_has_ended
+
+
+@dataclass
+class Spent:
+    seconds: float = 0.0
+    waiting: float = 0.0  # the part of `seconds` that was spent waiting for data
+    tokens: int = 0  # input tokens over all ranks, scored or not
+
+
+class Speed(L.Callback):
+    """Logs tokens per second, MFU and memory. The clock includes fetching and logging, but not validating or saving."""
+
+    def __init__(self) -> None:
+        self.total = Spent()
+        self._reported = Spent()
+        self._mark: float | None = None  # when the clock was last read, or None while it is paused
+        self._step_tokens = 0
+
+    def on_fit_start(self, trainer: Any, model: Any) -> None:
+        self.device = trainer.strategy.root_device
+        self.flops_per_token = model.flops_per_token(getattr(trainer.datamodule, "seq_len", None))
+        peak = hardware.peak_flops(hardware.device_name(self.device), trainer.precision)
+        self.peak_flops = peak and peak * trainer.world_size
+
+    def on_train_start(self, *_: Any, **__: Any) -> None:
+        self._step_tokens = 0
+        self._tick()
+
+    def on_train_batch_start(self, trainer: L.Trainer, model: Any, batch: Any, batch_idx: int) -> None:
+        self.total.waiting += self._tick()
+        self._step_tokens += as_batch(batch)["inputs"].numel() * trainer.world_size
+
+    def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._tick()
+        if step_has_ended(trainer, batch_idx):
+            self.total.tokens += self._step_tokens
+            self._step_tokens = 0
+            every = trainer.log_every_n_steps
+            if (every and trainer.global_step % every == 0) or is_ending(trainer):
+                model.report(self.metrics(since=self._reported))
+                self._reported = replace(self.total)
+
+    def on_validation_start(self, *_: Any, **__: Any) -> None:
+        self._pause()
+
+    def on_save_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+        self._pause()
+        checkpoint.setdefault(RUN, {})["spent"] = asdict(self.total)
+
+    def on_load_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+        self.total = Spent(**checkpoint.get(RUN, {}).get("spent", {}))
+        self._reported = replace(self.total)
+
+    def metrics(self, since: Spent | None = None) -> dict[str, float]:
+        """The `perf/` metrics, by default over the whole run."""
+        since = since or Spent()
+        seconds = max(self.total.seconds - since.seconds, 1e-9)
+        rate = (self.total.tokens - since.tokens) / seconds
+        metrics = {
+            "perf/tokens_per_s": rate,
+            "perf/train_seconds": self.total.seconds,
+            "perf/data_wait": (self.total.waiting - since.waiting) / seconds,
+            "perf/flops": self.total.tokens * self.flops_per_token,
+        }
+        if self.peak_flops:
+            metrics["perf/mfu"] = rate * self.flops_per_token / self.peak_flops
+        if memory := hardware.peak_memory(self.device):
+            metrics["perf/memory_gb"] = memory / 1e9
+        return metrics
+
+    def _tick(self) -> float:
+        """Add the time since the last tick to the total, and return it. A paused clock restarts."""
+        now = time.perf_counter()
+        elapsed = 0.0 if self._mark is None else now - self._mark
+        self.total.seconds += elapsed
+        self._mark = now
+        return elapsed
+
+    def _pause(self) -> None:
+        if self._mark is not None:
+            hardware.synchronize(self.device)  # the work that is still queued belongs to training
+            self._tick()
+            self._mark = None
