@@ -1,14 +1,18 @@
 """comparison.json: the settings of a folder's runs, so that a later command cannot mix in different ones."""
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lm_lightning import storage
 from lm_lightning.comparison.terms import Terms
+from lm_lightning.data.state import RULES, RULES_VARIABLE
 from lm_lightning.errors import UserError, require
 
-FORMAT = 1
+FORMAT = 2
 NAME = "comparison.json"
 ANOTHER = "pass another --output"
 
@@ -20,11 +24,21 @@ def check_output(output: Path) -> None:
     require(not taken or (output / NAME).exists(), f"{output} holds other files and no comparison: {ANOTHER}")
 
 
+@contextmanager
+def stored_data_rules(output: Path) -> Iterator[None]:
+    """Make corpora follow the data rules that the comparison began with, in this process and in its runs."""
+    os.environ[RULES_VARIABLE] = str(_read(output / NAME)["rules"])
+    try:
+        yield
+    finally:
+        del os.environ[RULES_VARIABLE]
+
+
 def check_and_update(output: Path, terms: Terms, started: set[str]) -> None:
     """Record the settings, unless those of a `started` config or the shared ones changed. Configs may be added."""
-    shared, configs = _read(output / NAME)
-    configs = {name: settings for name, settings in configs.items() if name in started}
-    changes = _changes(shared, terms.shared) if configs else []
+    stored = _read(output / NAME)
+    configs = {name: settings for name, settings in stored["configs"].items() if name in started}
+    changes = _changes(stored["shared"], terms.shared) if configs else []
     for entrant in terms.entrants:
         changes = changes or [
             f"in {entrant.name}, {change}" for change in _changes(configs.get(entrant.name, {}), entrant.settings)
@@ -32,17 +46,17 @@ def check_and_update(output: Path, terms: Terms, started: set[str]) -> None:
         configs[entrant.name] = entrant.settings
     remedy = f"Change it back, remove the affected runs from {output / 'runs'}, or {ANOTHER}"
     require(not changes, f"{output} was run with other settings: {'; '.join(changes[:4])}\n{remedy}")
-    record = {"format": FORMAT, "shared": terms.shared, "configs": configs}
+    record = {"format": FORMAT, "rules": stored["rules"], "shared": terms.shared, "configs": configs}
     storage.write_text(output / NAME, json.dumps(record, indent=2) + "\n")
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read(path: Path) -> dict[str, Any]:
     if not path.exists():
-        return {}, {}
+        return {"rules": RULES, "shared": {}, "configs": {}}
     try:
         record = json.loads(path.read_bytes())
         require(record["format"] <= FORMAT, f"{path} was written by a newer lm_lightning: upgrade to resume it")
-        return record["shared"], record["configs"]
+        return {"rules": record.get("rules", 1), "shared": record["shared"], "configs": record["configs"]}
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: restore it, or {ANOTHER}") from error
 

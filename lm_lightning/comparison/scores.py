@@ -79,10 +79,11 @@ def _curve(folder: RunFolder, key: str) -> dict[str, NDArray]:
     require(folder.metrics.exists(), f"{folder.metrics} is missing: remove {folder.path} to run it again")
     rows = [[row.get(name, math.nan) for name in (key, *AXES)] for row in read_metrics(folder.metrics).values()]
     values, tokens, *others = np.array(rows).reshape(-1, 1 + len(AXES)).T
-    kept = np.isfinite(values)
+    require(np.isfinite(tokens).any(), f"{folder.metrics} has no {AXES[0]}: remove {folder.path} to run it again")
+    kept = np.isfinite(values) & np.isfinite(tokens)
     curve = {key: values[kept], AXES[0]: tokens[kept]}
     for name, column in zip(AXES[1:], others, strict=True):  # a validation can fall between two logged steps
-        known = np.isfinite(column)
+        known = np.isfinite(column) & np.isfinite(tokens)
         curve[name] = np.interp(tokens[kept], [0, *tokens[known]], [0, *column[known]])
     return curve
 

@@ -23,7 +23,11 @@ def compare(
 ) -> None:
     require_positive(**{"--seeds": seeds})
     record.check_output(output)
-    terms = set_terms(files, overlays, flags, budget)
+    with record.stored_data_rules(output):
+        _compare(set_terms(files, overlays, flags, budget), seeds, output)
+
+
+def _compare(terms: Terms, seeds: int, output: Path) -> None:
     folders = {
         entrant.name: [RunFolder(output / "runs" / f"{entrant.name}-seed{seed}") for seed in range(seeds)]
         for entrant in terms.entrants

@@ -92,6 +92,7 @@ class Corpus(LightningDataModule):
         self.max_documents, self.max_tokens, self.shuffle_documents = max_documents, max_tokens, shuffle_documents
         self.val_bytes, self.stride, self.retry_seconds = val_bytes, stride, retry_seconds
         self.cache = CacheFolder(cache_dir, cache_gb * 1e9)
+        self.rules = int(os.environ.get(state.RULES_VARIABLE, self.rules))
         self._adopted: Tokenizer | None = None
 
     # What a corpus supplies. Most write only `sources`.

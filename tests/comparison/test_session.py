@@ -15,7 +15,9 @@ from filelock import FileLock
 from lm_lightning.__main__ import run
 from lm_lightning.comparison import record, session
 from lm_lightning.comparison.terms import Terms
+from lm_lightning.data import LocalText
 from lm_lightning.errors import UserError
+from tests.runs import saved
 
 ROOT = Path(__file__).parents[2]
 FLAGS = ["--data.path", "text.txt", "--data.val_bytes=300", "--sample_tokens", "4", "--output", "out"]
@@ -182,8 +184,18 @@ def test_two_comparisons_cannot_share_a_folder(started):
         run(BOTH)
 
 
-def test_a_record_of_format_1_still_holds(tmp_path):
-    shutil.copy(ROOT / "tests/formats/comparison_v1.json", record.NAME)
+def test_a_run_added_to_a_stored_comparison_follows_its_data_rules(started):
+    Path("out").mkdir()
+    shutil.copy(ROOT / "tests/formats/comparison_v1.json", Path("out", record.NAME))
+    run([word for word in BOTH if word != "b.yaml"])
+    assert saved("out/runs/a-seed0")["LocalText"]["version"] == 1
+    assert json.loads(Path("out", record.NAME).read_text())["rules"] == 1
+    assert LocalText().rules == 2
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_record_still_holds(tmp_path, version):
+    shutil.copy(ROOT / f"tests/formats/comparison_v{version}.json", record.NAME)
     with pytest.raises(UserError, match=r"data\.seq_len was 16 and is now 32"):
         record.check_and_update(tmp_path, Terms([], {"data.seq_len": 32}, ""), {"a"})
     record.check_and_update(tmp_path, Terms([], {"data.seq_len": 16, "data.newer": 1}, ""), {"a"})

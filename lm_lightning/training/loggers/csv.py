@@ -3,7 +3,6 @@
 import csv
 import io
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,19 +15,19 @@ from lm_lightning.training.loggers.base import RunLogger
 from lm_lightning.training.run.folder import RunFolder
 
 Rows = dict[int, dict[str, float]]  # the metrics of each step
-REMEDY = "save it as a UTF-8 CSV file of plain numbers, with the header in its first line"
+REMEDY = "save it as a UTF-8 CSV file of plain numbers, with the original header first"
 
 
 def read_metrics(path: Path) -> Rows:
     """Read a metrics.csv, also after a spreadsheet has saved it with semicolons, tabs or decimal commas."""
     try:
         text = path.read_text("utf-8-sig")
-        header = re.match(r'"?step"?([,;\t]|$)', text, re.MULTILINE)
-        if not header:
-            raise UserError(f"{path} does not start with the column `step`: {REMEDY}")
-        names, *lines = csv.reader(io.StringIO(text), delimiter=header[1] or ",")
+        delimiter = max(",;\t", key=text.partition("\n")[0].count)
+        header, *lines = csv.reader(io.StringIO(text or "step"), delimiter=delimiter)
     except (UnicodeDecodeError, csv.Error) as error:
         raise UserError(f"{path} is not a UTF-8 CSV file: {REMEDY}") from error
+    names = [name.strip() for name in header]
+    require("step" in names, f"the first line of {path} names no column `step`: {REMEDY}")
     if lines and len(lines[-1]) < len(names) and not text.endswith("\n"):  # a kill cut this line short
         lines.pop()
     marks = {mark for cells in lines for mark in ",." if mark in "".join(cells)}
@@ -38,7 +37,7 @@ def read_metrics(path: Path) -> Rows:
     for number, cells in enumerate(lines, start=2):
         require(not any(cells[len(names) :]), f"line {number} of {path} has more cells than the header: {REMEDY}")
         try:
-            if row := {name.strip(): _parse(cell) for name, cell in zip(names, cells, strict=False) if cell.strip()}:
+            if row := {name: _parse(cell) for name, cell in zip(names, cells, strict=False) if cell.strip()}:
                 step = int(row.pop("step"))
                 require(step not in rows, f"line {number} of {path} repeats step {step}: remove that line")
                 rows[step] = row

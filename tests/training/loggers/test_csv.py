@@ -26,6 +26,8 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
         "\ufeff" + GERMAN.replace("e-", "E-"),
         "".join('"' + line.replace(";", '","') + '"\n' for line in GERMAN.splitlines()),
         CLEAN.strip(),
+        CLEAN.replace(",", ", "),
+        "train/loss,step,lr,val/bpb\n5.25,1,1.5e-05,\n4.5,2,0.003,7.125\n",
         CLEAN + "\n,,,\n",
         CLEAN.replace("\n", ",,\n"),
         CLEAN + "3,4.",  # cut short by a kill
@@ -45,7 +47,7 @@ def test_a_file_saved_by_a_spreadsheet_is_read_and_resumed(tmp_path, text):
     ("content", "cause"),
     [
         (CLEAN.encode("utf-16"), "not a UTF-8 CSV file"),
-        (b"My run\n" + CLEAN.encode(), "does not start with the column `step`"),
+        (b"My run\n" + CLEAN.encode(), "names no column `step`"),
         (GERMAN.encode() + b"3;1.234;;\n", "both commas and points"),
         (CLEAN.replace(".", ",").encode(), "line 2 .* more cells than the header"),
         (CLEAN.replace("4.5", "45%").encode(), "line 3 .*45%"),
