@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from itertools import islice
 
 import torch
@@ -50,3 +51,9 @@ def one_pass(corpus, source=0):
 
 def numbers(text, tag):
     return [int(number) for number in re.findall(rf"<{tag} (\d+)>", text)]
+
+
+def settle():
+    """Wait until no data thread is running."""
+    while threads := [thread for thread in threading.enumerate() if thread.name == "lm_lightning data"]:
+        threads[0].join()

@@ -50,7 +50,7 @@ class Hub:
         self.latency = 0  # seconds before each reply
         self.signature_seconds, self.signature_uses = 3600, 25  # a signed address expires with either
         self.limits, self.window_seconds = {"api": 500, "resolvers": 3000}, 300
-        self.outage = None  # a fault, as in `fail`, for all requests
+        self.outage = None  # for all requests: a fault as in `fail`, or "hang"
 
         self.requests = []  # the paths that the Hub was asked for, without those of the storage host
         self.downloads = []  # (file, range of bytes) for each body that was sent
@@ -100,7 +100,7 @@ class Hub:
         return commit
 
     def fail(self, *faults):
-        """Spoil the next downloads, each with a status, "cut" (half a body), "drop" (no reply) or "hang"."""
+        """Spoil the next downloads, each with a status, "cut" (half a body) or "drop" (no reply)."""
         self._faults.extend(faults)
 
     @property
@@ -134,7 +134,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.receive(unquote(url.path))
         time.sleep(self.hub.latency)
         if self.fault == "hang":
-            self.hub._closed.wait()
+            while self.hub.outage == "hang" and not self.hub._closed.wait(0.02):
+                pass
         elif isinstance(self.fault, int):
             self.reply(self.fault)
         elif self.fault != "drop":

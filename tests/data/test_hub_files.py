@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from lm_lightning.data import FineWeb, MixedStream, Source, SourceUnavailable, survey
 from lm_lightning.errors import UserError
-from tests.data.corpora import numbers, one_pass, windows
+from tests.data.corpora import numbers, one_pass, settle, windows
 from tests.data.hub import document, parquet, publish_corpora
 
 SETTINGS = {"tokenizer": "bytes", "seq_len": 200, "shuffle_documents": 25, "val_bytes": 600, "num_workers": 0}
@@ -20,19 +20,13 @@ def table(tag, count=30, start=0):
     return parquet([{"text": document(tag, number)} for number in range(start, start + count)])
 
 
-def settle():
-    for thread in threading.enumerate():
-        if thread.name == "lm_lightning data":
-            thread.join()
-
-
 def test_fineweb_is_the_10bt_sample_less_its_held_out_documents(hub):
     corpus = FineWeb(**SETTINGS)
     held_out = numbers("".join(corpus.held_out_text()), "web")
     assert held_out and sum(len(text.encode()) for text in corpus.held_out_text()) <= 600
     assert sorted(numbers(one_pass(corpus), "web") + held_out) == list(range(360))
     assert corpus.train_windows is None
-    assert corpus.summary() == f"fineweb-edu, streamed at {hub.main[FINEWEB][:7]}, column text"
+    assert corpus.summary().splitlines()[0] == f"fineweb-edu, streamed at {hub.main[FINEWEB][:7]}, column text"
     assert min(numbers(one_pass(FineWeb(config="default", **SETTINGS)), "web")) >= 360
 
 
@@ -52,7 +46,7 @@ def test_a_minimum_score_filters_rows(hub):
     assert {number % 4 for number in numbers(one_pass(corpus), "dclm")} == {2, 3}
 
 
-def test_splits_of_a_dataset_are_scored_and_they_and_their_copies_never_trained_on(hub, caplog):
+def test_splits_of_a_dataset_are_scored_and_they_and_their_copies_never_trained_on(hub):
     lines = "".join(json.dumps({"content": document("train", number)}) + "\n" for number in range(20))
     files = {"train-0.jsonl.gz": gzip.compress(lines.encode()), "train-1.parquet": table("test", 5, start=28)}
     hub.publish("me/mine", files | {"validation.parquet": table("val"), "test.parquet": table("test")})
@@ -63,10 +57,8 @@ def test_splits_of_a_dataset_are_scored_and_they_and_their_copies_never_trained_
     assert (numbers(text, "train"), numbers(text, "test"), numbers(text, "val")) == (list(range(20)), [30, 31, 32], [])
 
     only_test = FineWeb("me/mine", split="test", **SETTINGS)
-    with caplog.at_level("INFO"):
-        only_test.val_dataloader()
     assert next(only_test.held_out_text()) == document("test", 0)
-    assert "only the first 600 bytes" in caplog.text
+    assert only_test.report("validation")["partial"]
     with pytest.raises(UserError, match="never trained on"):
         only_test.check("fit")
 
@@ -83,7 +75,7 @@ def test_a_prepared_stream_of_many_files_starts_offline(hub, monkeypatch):
     survey.prepare(FineWeb("me/many", **SETTINGS), 1000)
     settle()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert FineWeb("me/many", **SETTINGS).summary().endswith("column text")
+    assert FineWeb("me/many", **SETTINGS).summary().splitlines()[0].endswith("column text")
 
 
 def test_faults_change_no_token_and_are_reported(hub, tmp_path, caplog):
