@@ -6,5 +6,8 @@ data:
     config: null # sample-10BT for FineWeb-Edu, else the dataset's default
     revision: null
     column: null
+    template: null
+    delimiter: null
+    exclude: null
     tokenizer: null # a trained model's own, else gpt2
     val_bytes: 1000000

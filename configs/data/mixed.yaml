@@ -1,9 +1,9 @@
-# Several sources by shares of tokens. An entry is a Hub id or a local path; see docs/data.md for its fields.
+# Several sources by shares of tokens. An entry is a Hub id or a local path; see docs/streams.md for its fields.
 data:
   class_path: lm_lightning.data.MixedStream
   init_args:
     sources:
-      - path: HuggingFaceTB/dclm-edu # for its better part, add score_column: edu_int_score and min_score: 3
+      - path: HuggingFaceTB/dclm-edu # for its higher-quality pages, add score_column: edu_int_score and min_score: 3
         weight: 0.75
       - path: HuggingFaceFW/finephrase
         weight: 0.25

@@ -12,6 +12,7 @@ from lm_lightning.data import FineWeb, SourceUnavailable, background
 from lm_lightning.data.sources import hub_client
 from lm_lightning.data.sources.hub_client import HubClient
 from tests.data.corpora import settle, windows
+from tests.data.hub import publish_corpora
 
 SETTINGS = {"tokenizer": "bytes", "seq_len": 200, "shuffle_documents": 25, "val_bytes": 600}
 DATA = bytes(range(256)) * 4
@@ -79,6 +80,7 @@ def test_a_rate_limit_that_outlasts_retry_seconds_is_named_at_once(hub):
 
 @pytest.mark.parametrize("outage", [503, "hang"])
 def test_a_signal_ends_the_wait_for_an_outage_and_loses_no_window(hub, tmp_path, stop_requested, outage):
+    publish_corpora(hub, files=16, rows=10)
     expected = windows(FineWeb(cache_dir=str(tmp_path / "other"), **SETTINGS), 16)
     corpus = FineWeb(retry_seconds=10**6, **SETTINGS)
     seen = windows(corpus, 1)

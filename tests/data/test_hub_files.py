@@ -232,3 +232,35 @@ def test_an_unreachable_hub_is_named(hub, monkeypatch):
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{unserved.getsockname()[1]}")
         with pytest.raises(SourceUnavailable, match=r"Cannot reach .* check the network"):
             FineWeb(**SETTINGS).check("validate")
+
+
+def test_a_template_joins_columns_and_exclude_leaves_files_out(hub):
+    pairs = [{"prompt": document("ask", n, 5), "reply": document("reply", n)} for n in range(12)]
+    files = {"train.parquet": parquet(pairs), "old/train.parquet": table("old"), "valid.parquet": parquet(pairs[:1])}
+    hub.publish("me/pairs", files)
+    corpus = FineWeb("me/pairs", template="{prompt}: {reply}", exclude="old", **SETTINGS)
+    assert sorted(one_pass(corpus).split("|")[:-1]) == sorted("{prompt}: {reply}".format(**row) for row in pairs[1:])
+    assert corpus.collections[0].passed_over == [("old/train.parquet", "excluded")]
+    (notice,) = MixedStream([{"path": "me/pairs", "exclude": ["typo*"]}], **SETTINGS).collections[0].notices()
+    assert "matches no file" in notice
+    with pytest.raises(UserError, match="leaves out every file"):
+        FineWeb("me/pairs", exclude="*.parquet", **SETTINGS).check("fit")
+
+
+def test_a_template_replaces_the_default_column_of_finephrase(hub):
+    corpus = FineWeb("HuggingFaceFW/finephrase", config="math", template="{text}", **SETTINGS)
+    assert numbers(one_pass(corpus), "original")
+
+
+def test_a_delimiter_separates_the_documents_of_a_large_text_file(hub):
+    hub.publish("me/stories", {"stories.txt": "\n***\n".join(document("doc", n) for n in range(60)).encode()})
+    corpus = FineWeb("me/stories", delimiter="***", **SETTINGS)
+    found = [*one_pass(corpus).split("|")[:-1], *corpus.held_out_text()]
+    assert sorted(text.strip() for text in found) == sorted(document("doc", n) for n in range(60))
+
+
+def test_a_guess_that_would_leave_the_main_text_unread_is_a_question(hub):
+    rows = [{"text": f"Title {n}", "body": document("doc", n, 200)} for n in range(12)]
+    hub.publish("me/pages", {"train.parquet": parquet(rows)})
+    with pytest.raises(UserError, match="body"):
+        FineWeb("me/pages", **SETTINGS).check("fit")

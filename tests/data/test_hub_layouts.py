@@ -164,10 +164,10 @@ def test_ranks_that_share_a_cache_read_each_footer_once_and_stay_far_inside_the_
 
 
 def test_a_footer_of_many_row_groups_is_downloaded_once(hub):
-    data = parquet(padded(rows(400)), 1)
+    data = parquet([row | dict.fromkeys("abcdefghijklmno", 1) for row in padded(rows(80))], 1)
     footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
     hub.publish("me/web", {"train.parquet": data, "validation.json.gz": json_gz(rows(2, "val"))})
-    assert sorted(numbers(one_pass(FineWeb("me/web", **SETTINGS)), "doc")) == list(range(400))
+    assert sorted(numbers(one_pass(FineWeb("me/web", **SETTINGS)), "doc")) == list(range(80))
     footer_bytes = sum(len(span) for _, span in hub.downloads if span.stop > footer)
     assert footer_bytes == len(data) - footer > 2 * hub_reading.TAIL_BYTES
 

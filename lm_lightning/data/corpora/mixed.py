@@ -27,7 +27,7 @@ class MixedStream(Corpus):
 
     def __init__(
         self,
-        # Dicts come first: jsonargparse would fill a Source's gaps from the entry that an earlier config had there.
+        # dict comes first: jsonargparse would fill a Source's missing fields from an earlier config's entry.
         sources: list[dict[str, Any] | Source] | None = None,
         insert_separator: Literal["before", "after", "none"] = "before",
         min_chars: int = 50,

@@ -55,7 +55,7 @@ def parquet_rows(
     """Like `read_parquet`, with one item for every row: None if the row is left out."""
     with _opened(file, where, "Parquet") as source:
         parquet = _parquet_file(source)
-        rows = _row_filter(parquet.schema_arrow, options, where)
+        rows = _parquet_filter(parquet, options, where)
         chunks = {index: _column_chunks(parquet.metadata.row_group(index), rows.columns) for index in row_groups}
         if preload:
             preload([_byte_range(chunk) for group in chunks.values() for chunk in group])
@@ -66,18 +66,12 @@ def parquet_rows(
 
 
 def read_arrow(
-    file: Path | BinaryIO, part: slice, options: ReadOptions, dropped: Counter[str], where: str
+    file: Path | BinaryIO, batches: slice, options: ReadOptions, dropped: Counter[str], where: str
 ) -> Iterator[Passage]:
     """Yield the documents of some record batches."""
     with _opened(file, where, "Arrow") as source:
-        reader = _arrow_reader(source)
-        rows = _row_filter(reader.schema, options, where)
-        batches: Iterable[pa.RecordBatch]
-        if hasattr(reader, "get_batch"):
-            batches = map(reader.get_batch, range(reader.num_record_batches)[part])
-        else:
-            batches = islice(reader, part.start, part.stop)
-        for index, whole in enumerate(batches, part.start or 0):
+        rows = _arrow_filter(source, options, where)
+        for index, whole in enumerate(_arrow_batches(_arrow_reader(source), batches), batches.start or 0):
             batch = whole.select(rows.columns)
             batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones
             step = _batch_size(len(batch), batch.nbytes)
@@ -99,7 +93,7 @@ def survey_parquet(file: Path | BinaryIO, options: ReadOptions, where: str) -> t
     """Return the file's row filter and the sizes of its row groups. Reads only the footer."""
     with _opened(file, where, "Parquet") as source:
         parquet = _parquet_file(source)
-        rows = _row_filter(parquet.schema_arrow, options, where)
+        rows = _parquet_filter(parquet, options, where)
         return rows, [
             RowGroup(group.num_rows, _uncompressed(_column_chunks(group, rows.rule.columns)), group.total_byte_size)
             for group in map(parquet.metadata.row_group, range(parquet.num_row_groups))
@@ -112,8 +106,8 @@ def survey(path: Path, options: ReadOptions) -> tuple[RowFilter, list[int]]:
         rows, groups = survey_parquet(path, options, str(path))
         return rows, [group.text_bytes for group in groups]
     with _opened(path, str(path), "Arrow") as source:
+        rows = _arrow_filter(source, options, str(path))
         reader = _arrow_reader(source)
-        rows = _row_filter(reader.schema, options, str(path))
         if hasattr(reader, "get_batch"):  # these batches may be compressed, and costly to measure
             return rows, [source.size() // max(1, reader.num_record_batches)] * reader.num_record_batches
         return rows, [batch.select(rows.rule.columns).nbytes for batch in reader]
@@ -160,8 +154,26 @@ def _plain_strings(batch: "pa.RecordBatch", rows: RowFilter) -> list[str | None]
     return column.to_pylist() if str(column.type) in ("string", "large_string", "string_view") else None
 
 
-def _row_filter(schema: "pa.Schema", options: ReadOptions, where: str) -> RowFilter:
-    rows = RowFilter([example_row(schema)], options, where)
+def _parquet_filter(parquet: "pq.ParquetFile", options: ReadOptions, where: str) -> RowFilter:
+    schema, sizes = parquet.schema_arrow, {}
+    if parquet.num_row_groups:
+        sizes = {name: _uncompressed(_column_chunks(parquet.metadata.row_group(0), [name])) for name in schema.names}
+    return _row_filter(schema, sizes, options, where)
+
+
+def _arrow_filter(source: Any, options: ReadOptions, where: str) -> RowFilter:
+    reader = _arrow_reader(source)
+    first = next(_arrow_batches(reader, slice(1)), None)
+    sizes = {}
+    if first is not None:
+        first.validate(full=True)  # measuring a column follows its offsets
+        sizes = {name: column.nbytes for name, column in zip(first.schema.names, first.columns, strict=True)}
+    return _row_filter(reader.schema, sizes, options, where)
+
+
+def _row_filter(schema: "pa.Schema", sizes: dict[str, int], options: ReadOptions, where: str) -> RowFilter:
+    """`sizes` has each column's bytes in the first row group or batch, which show whether the main text is read."""
+    rows = RowFilter([example_row(schema)], options, where, sizes)
     for name in rows.columns:
         require(schema.names.count(name) == 1, f"{where} has several columns called {name}: rename all but one")
     return rows
@@ -198,9 +210,16 @@ def _arrow_reader(source: Any) -> "pa.RecordBatchFileReader | pa.RecordBatchStre
     """`datasets` writes Arrow's stream format, and Feather its file format, under the same extension."""
     import pyarrow as pa
 
+    source.seek(0)
     is_file = source.read(6) == b"ARROW1"
     source.seek(0)
     return pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
+
+
+def _arrow_batches(reader: Any, batches: slice) -> Iterator["pa.RecordBatch"]:
+    if hasattr(reader, "get_batch"):
+        return map(reader.get_batch, range(reader.num_record_batches)[batches])
+    return islice(reader, batches.start, batches.stop)
 
 
 class _Watched:

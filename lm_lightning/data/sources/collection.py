@@ -15,6 +15,7 @@ import numpy as np
 
 from lm_lightning.data.background import check_cancelled
 from lm_lightning.data.readers import Passage
+from lm_lightning.data.readers.formats import RECORDS, format_of
 from lm_lightning.data.sources.source import Source
 from lm_lightning.data.store.cache import CacheFolder, digest
 
@@ -92,8 +93,15 @@ class Collection(ABC):
         """Describe the columns that the text comes from. None for running text."""
 
     def notices(self) -> list[str]:
-        """Sentences for the user about text that may be read in another way than they expect."""
-        return []
+        """Return warnings for the user about text that may not be read as they expect."""
+        notices, is_table = [], {format_of(file) in RECORDS for files in self.files.values() for file in files}
+        if self.source.exclude and not any(reason == "excluded" for _, reason in self.passed_over):
+            notices.append(f"--data.exclude {self.source.exclude} matches no file that would be read.")
+        if self.options.delimiter is not None and all(is_table):
+            notices.append("--data.delimiter has no effect: it splits text files, and this source has only tables.")
+        if self.options.named_columns and not any(is_table):
+            notices.append("--data.column and --data.template have no effect: this source has only text files.")
+        return notices
 
     @property
     def settings(self) -> list:

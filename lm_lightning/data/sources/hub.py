@@ -41,7 +41,9 @@ class HubFiles(Collection):
     def __init__(
         self, source: Source, cache: CacheFolder, min_chars: int, rules: int, retry_seconds: float, commit: str | None
     ) -> None:
-        defaults: dict[str, Any] = DATASET_DEFAULTS.get(source.path.lower(), {})
+        defaults: dict[str, Any] = dict(DATASET_DEFAULTS.get(source.path.lower(), {}))
+        if source.template:
+            defaults.pop("column", None)
         source = replace(source, **{key: getattr(source, key) or value for key, value in defaults.items()})
         super().__init__(source, cache, min_chars, rules)
         self.where = repo = source.path
@@ -69,7 +71,8 @@ class HubFiles(Collection):
             sequential = self._is_large(expected)
             ranges = _text_ranges(expected, is_compressed) if sequential else [(0, size, size)]
         version = digest(self.where, self.version, file)
-        return [Span(file, start, stop, size, kind not in RECORDS, version, sequential) for start, stop, size in ranges]
+        prose = kind not in RECORDS and self.options.delimiter is None
+        return [Span(file, start, stop, size, prose, version, sequential) for start, stop, size in ranges]
 
     def open(self, file: str) -> BinaryIO:
         remote = self._remote(file)
@@ -96,7 +99,11 @@ class HubFiles(Collection):
 
     def columns(self) -> str | None:
         file = next(filter(None, self.files.values()))[0]
-        return self._footer(file)["columns"] if format_of(file) == "parquet" else self.options.column or "found by name"
+        if format_of(file) == "parquet":
+            return self._footer(file)["columns"]
+        if format_of(file) in RECORDS:
+            return self.options.template or self.options.column or "found by name"
+        return None
 
     # Finding the files
 
@@ -140,7 +147,9 @@ class HubFiles(Collection):
         for file in sorted(files):
             if file.rpartition("/")[2] in METADATA or file.startswith(".") or "/." in file:
                 continue
-            if format_of(file):
+            if self.source.excludes(file):
+                self.passed_over.append((file, "excluded"))
+            elif format_of(file):
                 kept.append(file)
             else:
                 self.passed_over.append((file, "unknown type"))
@@ -148,8 +157,10 @@ class HubFiles(Collection):
 
     def _assign_splits(self, splits: dict[str, list[str]]) -> dict[str, list[str]]:
         """Map the dataset's own split names to train, validation and test."""
+        has_files = any(splits.values())
+        require(has_files or not self.source.exclude, f"--data.exclude leaves out every file of {self.where}")
         require(
-            any(splits.values()),
+            has_files,
             f"{self.where} has no Parquet, JSON, CSV or text files. If it is made by a script, try its Parquet "
             "conversion (revision refs/convert/parquet), or download its text and pass that as local text",
         )

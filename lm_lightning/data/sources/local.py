@@ -83,13 +83,7 @@ class LocalFiles(Collection):
                 f"Trained on, although named like a split: {', '.join(doubtful[:3])}{', ...' * (len(doubtful) > 3)}. "
                 "To hold text out, pass it as --data.validation_path."
             )
-        if self.source.exclude and not any(reason == "excluded" for _, reason in self.passed_over):
-            notices.append(f"--data.exclude {self.source.exclude} matches no file that would be read.")
-        if self.options.delimiter is not None and not texts:
-            notices.append("--data.delimiter has no effect: it splits text files, and this source has only tables.")
-        if self.options.named_columns and len(texts) == len(self._versions):
-            notices.append("--data.column and --data.template have no effect: this source has only text files.")
-        return notices
+        return notices + super().notices()
 
     @cached_property
     def _parts(self) -> list[Part]:

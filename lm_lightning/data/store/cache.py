@@ -186,9 +186,6 @@ class CacheFolder:
             ) from error
 
 
-Cache = CacheFolder
-
-
 def keep_while_open(file: IO[bytes]) -> None:
     """Protect a file from eviction until it and its memory maps are closed. Windows does this by itself."""
     if sys.platform != "win32":
