@@ -217,10 +217,11 @@ def test_without_a_card_a_folder_is_a_config(hub, pattern):
             FineWeb("me/many", config=config, **SETTINGS).check("fit")
 
 
-def test_folders_that_may_not_be_configs_are_all_read_with_a_warning(hub, caplog):
+def test_folders_that_may_not_be_configs_are_all_read_with_a_warning(hub):
     hub.publish("me/years", {f"{year}/0000.parquet": parquet(rows(20, year)) for year in ("2023", "2024")})
-    assert len(FineWeb("me/years", **SETTINGS).collections[0].files["train"]) == 2
-    assert "reading all of its folders (2023, 2024)" in caplog.text
+    corpus = FineWeb("me/years", **SETTINGS)
+    assert len(corpus.collections[0].files["train"]) == 2
+    assert "several folders (2023, 2024)" in corpus.collections[0].notices()[0]
 
 
 @pytest.mark.parametrize("cache", ["empty", "stored"])

@@ -105,6 +105,12 @@ class HubFiles(Collection):
             return self.options.template or self.options.column or "found by name"
         return None
 
+    def notices(self) -> list[str]:
+        folders = sorted({file.partition("/")[0] for file in self.files["train"] if "/" in file})
+        if self.source.config or len(folders) < 2:
+            return super().notices()
+        return [f"Training on several folders ({first_names(folders)}). Set config to choose.", *super().notices()]
+
     # Finding the files
 
     def _listing_key(self, commit: str) -> str:

@@ -1,7 +1,6 @@
 """Which files of a Hub dataset belong to a config, and to which split: from its card, or else from their names."""
 
 import glob
-import logging
 import re
 from itertools import takewhile
 from pathlib import PurePosixPath
@@ -13,9 +12,7 @@ from lm_lightning.data import readers
 from lm_lightning.data.background import map_ahead
 from lm_lightning.data.readers.formats import RECORDS, format_of
 from lm_lightning.data.sources.hub_client import HubClient, Refused
-from lm_lightning.errors import UserError, printable, require
-
-log = logging.getLogger(__name__)
+from lm_lightning.errors import UserError, require
 
 METADATA = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|valid(ation)?|val|dev|eval|test)(?![a-z])", re.IGNORECASE)
@@ -82,7 +79,6 @@ def _list_without_card(client: HubClient, commit: str, config: str | None, rules
             len(with_splits) < 2,
             f"{client.repo} has one folder per config: set config to one of {choices}, or to default for all of them",
         )
-        log.warning(printable(f"{client.repo}: reading all of its folders ({choices}). Set config to read only one"))
     return _split_by_name(sizes, "")
 
 
