@@ -117,3 +117,9 @@ def test_real_books_read_as_python_reads_them(shared):
         assert documents(path, 20_001, encoding="cp1251") == [path.read_text(encoding)]
     with pytest.raises(UserError, match=r"--data\.encoding cp1251"):
         documents(path)
+
+
+def test_zstd_with_a_long_window_is_read(tmp_path):
+    settings = zstandard.ZstdCompressionParameters(window_log=30, compression_level=1)
+    packer = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    assert documents(write(tmp_path / "a.txt.zst", packer.compress(FRENCH.encode()) + packer.flush())) == [FRENCH]

@@ -152,3 +152,32 @@ def test_a_missing_or_empty_path_is_refused(tmp_path, monkeypatch, path, message
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=message):
         find_files(path)
+
+
+NOTES = "a.md dev/plan.md dev/log.jsonl eval/x.txt testing.txt dev.txt dev_blog_posts.jsonl blood_test_notes.csv"
+
+
+@pytest.mark.parametrize(
+    ("train", "validation", "test"),
+    [
+        (f"{NOTES} training_log.csv train.py", "", ""),
+        (f"{NOTES} " + " ".join(f"{n}.py" for n in range(20)), "val.txt", "test.txt"),
+        ("book.txt a.py b.py c.py val/score.py", "val/a.txt", ""),
+        ("corpus.jsonl", "dev.jsonl", "c4-test.00000-of-00008.json.gz"),
+        ("train.csv", "dev.txt", "banking_test.csv"),
+        ("train/a.txt", "dev/a.txt", "testing/a.txt"),
+        ("wiki.train.raw", "wiki.dev.raw", "wiki.test.raw"),
+        ("banking_train.csv", "", "banking_test.csv"),
+        ("app.py test/a.txt test/test_a.py src/validation/rules.py requirements/dev.txt", "", ""),
+    ],
+)
+def test_notes_are_not_splits_and_other_files_do_not_undo_a_split(tmp_path, train, validation, test):
+    make(tmp_path, f"{train} {validation} {test}")
+    found = listed(tmp_path)
+    assert [set(names.split()) for names in found[:3]] == [set(names.split()) for names in (train, validation, test)]
+
+
+def test_brackets_in_the_name_of_a_folder_are_not_a_pattern(tmp_path):
+    make(tmp_path / "notes [2024]", "a.md b.txt")
+    assert listed(tmp_path / "notes [2024]")[0] == "a.md b.txt"
+    assert listed(tmp_path / "notes [2024]", "[ab].md")[0] == "a.md"

@@ -1,5 +1,6 @@
 import csv
 import io
+import tracemalloc
 from collections import Counter
 
 import pytest
@@ -104,3 +105,20 @@ def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
 def test_a_real_table_reads_as_the_csv_module_reads_it(shared):
     path = shared / "data/finetune/banking77_test.csv"
     assert documents(path) == [row["text"] for row in csv.DictReader(io.StringIO(path.read_text("utf-8")))]
+
+
+def test_a_cell_of_many_lines_past_the_limit_is_refused_in_little_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_RECORD", 30_000_000)
+    path = write(tmp_path / "a.csv", 'id,text\n1,short\n2,"' + 'a ""line"" here\n' * 2_500_000 + '"\n')
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="line 3: the record is longer than the limit"):
+            documents(path)
+        assert tracemalloc.get_traced_memory()[1] < 2 * path.stat().st_size
+    finally:
+        tracemalloc.stop()
+
+
+def test_lines_are_counted_through_a_cell_of_several_blocks(tmp_path):
+    with pytest.raises(UserError, match="line 400003: the row has 3 cells"):
+        documents(write(tmp_path / "a.csv", 'id,text\n1,"' + "some words\n" * 400_000 + '"\n2,a,b\n'))
