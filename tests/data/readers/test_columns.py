@@ -135,7 +135,7 @@ def test_the_system_prompt_the_reasoning_and_tool_calls_are_in_the_text(tmp_path
     ],
 )
 def test_turns_in_the_shapes_of_other_apis_keep_their_text(tmp_path, turn, text):
-    assert documents(save(tmp_path, [{"messages": [turn]}], "jsonl")) == [text]
+    assert documents(save(tmp_path, [{"messages": [{"content": "Hi"}, turn]}], "jsonl")) == [f"Hi\n{text}"]
 
 
 def test_a_system_prompt_that_only_late_rows_have_is_read(tmp_path):
