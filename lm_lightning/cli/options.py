@@ -122,6 +122,9 @@ def parse(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
         flag, equals, value = word.partition("=")
         if flag in ("-c", "--config") and (value := value if equals else next(words, "")):
             resolved += [flag, str(find_config(value))]
+        elif text := re.fullmatch(r"--data(?:\.init_args)?\.(template|delimiter)", flag):
+            value = value if equals else next(words, "")  # jsonargparse would parse `Q: {a}` or `---` as YAML
+            resolved += ["--data", json.dumps({"init_args": {text[1]: value}}, ensure_ascii=False)]
         elif re.fullmatch(r"--model(\.init_args)?\.optim\.\w+", flag) and (
             value := value if equals else next(words, "")
         ):

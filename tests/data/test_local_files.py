@@ -1,8 +1,10 @@
+import json
 import os
 import shutil
 
 import pytest
 
+from lm_lightning.cli import building, options
 from lm_lightning.data import LocalText, MixedStream, Source
 from lm_lightning.errors import UserError
 from tests.data.corpora import one_pass, windows, write_folder
@@ -42,7 +44,7 @@ def test_excluded_files_are_left_out_and_named(notes, exclude, left_out):
 
 
 @pytest.mark.parametrize(
-    ("options", "name", "notice"),
+    ("settings", "name", "notice"),
     [
         ({"exclude": "*.tex"}, "x.txt", "*.tex matches no file"),
         ({}, "x.txt", "x.txt holds <|endoftext|>, which is read as plain text"),
@@ -51,9 +53,9 @@ def test_excluded_files_are_left_out_and_named(notes, exclude, left_out):
         ({"exclude": ["*.md", "*.txt"], "delimiter": "%"}, "x.md", "only tables"),
     ],
 )
-def test_what_may_surprise_the_user_gets_a_notice(notes, options, name, notice):
+def test_what_may_surprise_the_user_gets_a_notice(notes, settings, name, notice):
     write(notes / name, "One.<|endoftext|>Two.")
-    assert notice in " ".join(LocalText("notes", **options).collections[0].notices())
+    assert notice in " ".join(LocalText("notes", **settings).collections[0].notices())
 
 
 def test_a_run_resumes_on_a_copied_renamed_and_touched_folder(tmp_path):
@@ -83,3 +85,14 @@ def test_a_label_skips_wildcards_but_not_the_brackets_of_a_real_folder(tmp_path)
     (tmp_path / "notes [2024]").mkdir()
     assert Source(f"{tmp_path}/notes [2024]/[ab]*.md").label == "notes-2024"
     assert Source(f"{tmp_path}/books/[ab]").label == "books"
+
+
+def test_a_template_or_delimiter_that_looks_like_yaml_stays_text(notes):
+    parser = options.run_parser("inspect", "")
+    for template, delimiter in [("Q: {a}\nA: {b}", "---"), (r"### Q\n{a}", "[EOS]")]:
+        flags = ["--data.path", "notes", "--data.template", template, f"--data.delimiter={delimiter}"]
+        sources = json.dumps([{"path": "notes", "template": template, "delimiter": delimiter}])
+        for argv in (flags, ["--config", "configs/data/mixed.yaml", "--data.sources", sources]):
+            config = options.parse(parser, ["--config", "configs/gclm.yaml", *argv])
+            (source,) = building.build_corpus(parser.parse_string(parser.dump(config))).sources()
+            assert (source.path, source.template, source.delimiter) == ("notes", template, delimiter)

@@ -34,8 +34,9 @@ class LocalText(Corpus):
         column: str | None = None,
         encoding: str | None = None,
         reduce_vocab: bool = False,
-        template: str | None = None,
-        delimiter: str | None = None,
+        # Not `str | None`: jsonargparse would read `---` or `### Question` as YAML, and get null.
+        template: str = "",
+        delimiter: str = "",
         exclude: list[str] | str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -46,8 +47,8 @@ class LocalText(Corpus):
             validation_path=validation_path,
             column=column,
             encoding=encoding,
-            template=template,
-            delimiter=delimiter,
+            template=template or None,
+            delimiter=delimiter or None,
             exclude=exclude,
             name="pydoc" if path is None else None,
         )

@@ -28,7 +28,7 @@ class MixedStream(Corpus):
     def __init__(
         self,
         # dict comes first: jsonargparse would fill a Source's missing fields from an earlier config's entry.
-        sources: list[dict[str, Any] | Source] | None = None,
+        sources: list[dict | Source] | None = None,  # with dict[str, Any], it would parse each string as YAML
         insert_separator: Literal["before", "after", "none"] = "before",
         min_chars: int = 50,
         val_bytes: int | None = 1_000_000,

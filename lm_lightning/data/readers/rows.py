@@ -123,7 +123,7 @@ class RowFilter:
         if self.has_preamble:
             values = (row[name] for name in _preamble_columns(row, self.rule))
             preamble = (_value_text(value, "", True) or _as_json(value) for value in values)
-            text = "\n".join([*filter(None, preamble), text])
+            text = "\n".join([*(each for each in preamble if each not in ("", "[]")), text])
         if not text.isascii():
             try:
                 text.encode()
