@@ -1,4 +1,4 @@
-# A Hugging Face model, to score or to fine-tune. The budget is a few minutes on two cores.
+# A Hugging Face model, to score or to fine-tune. Fine-tuning takes a few minutes on two cores. See docs/pretrained.md.
 model:
   class_path: lm_lightning.models.Pretrained
   init_args:

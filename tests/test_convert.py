@@ -5,9 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 import lm_lightning
+from lm_lightning import checkpoint, storage
 from lm_lightning.__main__ import run
 from lm_lightning.cli.commands.convert import main
-from lm_lightning.convert import convert
+from lm_lightning.convert import convert, with_byte_tokens
 from lm_lightning.errors import UserError
 
 USED = [11, 995, 31373]  # ",", " world" and "hello" to GPT-2
@@ -112,6 +113,15 @@ def test_a_wrong_file_is_refused_and_nothing_is_written(files, name, content, me
     with pytest.raises(UserError, match=message):
         main([*files, "--output", "gclm.ckpt"])
     assert not Path("gclm.ckpt").exists()
+
+
+def test_a_checkpoint_gains_byte_tokens_only_if_it_lacks_them(files):
+    main([*files, "--output", "exact.ckpt"])
+    grown = with_byte_tokens(storage.read_checkpoint("exact.ckpt"))
+    model, expected = checkpoint.restore(grown, "exact.ckpt", None), convert(*files, add_bytes=True)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert model.tokenizer.fingerprint == expected.tokenizer.fingerprint
+    assert with_byte_tokens(grown) is grown
 
 
 def test_an_existing_output_is_kept(files):

@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import pytest
@@ -71,7 +72,18 @@ def test_decoding_past_the_window_equals_a_full_pass_over_what_is_kept(positions
         torch.testing.assert_close(logits, model(torch.tensor([ids[count - kept : count]]))[0, -1])
 
 
-@pytest.mark.parametrize("option", [{"temperature": -1}, {"top_p": 0}, {"top_k": 0}, {"max_new_tokens": 0}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"temperature": -1},
+        {"temperature": math.inf},
+        {"temperature": math.nan},
+        {"seed": 10**30},
+        {"top_p": 0},
+        {"top_k": 0},
+        {"max_new_tokens": 0},
+    ],
+)
 def test_impossible_options_are_refused_by_name(option):
     with pytest.raises(UserError, match=next(iter(option))):
         generate(untrained(), **option)

@@ -1,5 +1,6 @@
 """Write a model and its tokenizer as a `transformers` folder, and check that the folder loads."""
 
+import copy
 import json
 import logging
 from pathlib import Path
@@ -13,7 +14,7 @@ from lm_lightning.errors import require
 from lm_lightning.hf.model import LmLightningConfig, LmLightningForCausalLM
 from lm_lightning.hf.tokenizer import LmLightningTokenizer
 from lm_lightning.inference.decoder import context_window
-from lm_lightning.inference.tokens import banned_ids, start_id, tokenizer_of
+from lm_lightning.inference.tokens import banned_ids, start_id, stop_ids, tokenizer_of
 from lm_lightning.models import LanguageModel, Pretrained
 from lm_lightning.models.pretrained.network import is_remote, quietly
 from lm_lightning.tokenization.auto import unpack
@@ -82,7 +83,10 @@ def _wrap(model: LanguageModel) -> LmLightningForCausalLM:
 
 
 def _write_model(model: LanguageModel, network: Any, folder: Path) -> None:
-    generation = original = network.generation_config
+    original = network.generation_config
+    generation = copy.deepcopy(original)
+    if (stops := stop_ids(model)) != [original.eos_token_id]:
+        generation.eos_token_id = stops or None
     if not (isinstance(model, Pretrained) and model.has_own_tokenizer):
         eos = tokenizer_of(model).eos_id
         generation = GenerationConfig(
@@ -124,14 +128,6 @@ def _write_tokenizer(model: LanguageModel, folder: Path) -> Any:
 @torch.no_grad()
 def _check_model(model: LanguageModel, network: Any, folder: Path) -> None:
     """Load the folder, and require the model's own weights and logits."""
-    options = {"trust_remote_code": is_remote(network)} if isinstance(model, Pretrained) else {"model": type(model)}
-    loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
-    written = loaded.state_dict()
-    for name, tensor in network.state_dict().items():
-        require(
-            name not in report["missing_keys"] and torch.equal(written[name].to(tensor), tensor),
-            f"the exported folder does not load with the model's own {name}, so it was removed",
-        )
     ids = torch.arange(min(model.seq_len, 8))[None] % model.vocab_size
     training = model.training
     expected = model.eval()(ids.to(model.device)).float().cpu()
@@ -139,6 +135,16 @@ def _check_model(model: LanguageModel, network: Any, folder: Path) -> None:
     require(
         not expected.softmax(-1).isnan().any(),
         f"the model's logits are not finite in {network.dtype}: its training diverged, or it needs a wider --dtype",
+    )
+
+    options = {"trust_remote_code": is_remote(network)} if isinstance(model, Pretrained) else {"model": type(model)}
+    loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    written = loaded.state_dict()
+    wrong = sorted(report["missing_keys"]) or [
+        name for name, own in network.state_dict().items() if not torch.equal(written[name].to(own), own)
+    ]
+    require(
+        not wrong, f"the exported folder does not load with the model's own {''.join(wrong[:1])}, so it was removed"
     )
     found = loaded(input_ids=ids).logits.float()
     rounding = 1e-3 if network.dtype == torch.float32 else 0.25  # 16-bit kernels differ between devices

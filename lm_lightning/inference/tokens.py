@@ -43,11 +43,12 @@ def start_id(model: LanguageModel) -> int:
 
 def stop_ids(model: LanguageModel) -> list[int]:
     """The tokens that end a text: those in a pretrained model's generation config, else the document separator."""
+    tokenizer, stops = tokenizer_of(model), []
     if isinstance(model, Pretrained) and model.has_own_tokenizer:
-        stops = model.network.generation_config.eos_token_id
-    else:
-        stops = tokenizer_of(model).eos_id
-    return [] if stops is None else np.ravel(stops).tolist()
+        stops = np.ravel(model.network.generation_config.eos_token_id).tolist()
+    if not (stops and tokenizer.archive):  # a checkpoint with no tokenizer files has no generation config either
+        stops.append(tokenizer.eos_id)
+    return [token for token in dict.fromkeys(stops) if token is not None]
 
 
 def banned_ids(model: LanguageModel) -> list[int]:

@@ -1,11 +1,15 @@
 import pytest
+import tokenizers
 import torch
+import transformers
 from lm_eval.api.instance import Instance
 
 import lm_lightning
 from lm_lightning.errors import UserError
 from lm_lightning.harness import HarnessLM
+from lm_lightning.models import Pretrained
 from lm_lightning.tokenization import train_bpe
+from tests.models.families import write_model
 from tests.models.lively import lively
 from tests.models.tiny import TINY
 
@@ -73,6 +77,35 @@ def test_batched_generation_equals_generate_past_the_window_and_stops_where_told
     rows = [(text, {"max_gen_toks": 40}) for text in prompts] + [("a", {"until": stop}), ("a", {"max_gen_toks": 3})]
     answers = HarnessLM(model, batch_size).generate_until(requests(*rows))
     assert answers == [*expected, expected[0].partition(stop)[0], expected[0][:3]]
+
+
+@pytest.mark.parametrize(("context", "continuation"), [("left the lo", "ck"), ("left the lo", "ck gate"), ("t", "he")])
+def test_a_sentencepiece_continuation_gains_no_space_and_loses_no_letter(tmp_path, context, continuation):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["</s>"], show_progress=False)
+    backend.train_from_iterator(["left the lock gate"], trainer)
+    folder = write_model(
+        tmp_path, tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    )
+    before, after = HarnessLM(Pretrained(name=folder))._encode_pair(context, continuation)
+    assert before and backend.decode(before + after) == context + continuation
+    assert backend.decode(after).endswith(continuation)
+
+
+def test_a_model_that_needs_bos_gets_the_answers_of_the_harnesss_own_back_end(tmp_path):
+    from lm_eval.models.huggingface import HFLM
+
+    folder = write_model(tmp_path)
+    ours, theirs = HarnessLM(Pretrained(name=folder)), HFLM(folder, device="cpu")
+    pairs = requests(("the", " lock"), ("", "lock"), ("<bos>a<eos>b", "c"))
+    texts = requests(("a barge",), ("<bos>x",))
+    prompts = requests(*[(text, {"until": ["zz"], "max_gen_toks": 6}) for text in ("a", "one<eos>two", "three")])
+    assert [score for score, _ in ours.loglikelihood(pairs)] == pytest.approx(
+        [score for score, _ in theirs.loglikelihood(pairs)], abs=1e-4
+    )
+    assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), abs=1e-4)
+    assert ours.generate_until(prompts) == theirs.generate_until(prompts)
 
 
 def test_sampling_follows_the_tasks_options():

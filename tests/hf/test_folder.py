@@ -4,14 +4,17 @@ import textwrap
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 
-from lm_lightning import checkpoint
+from lm_lightning import checkpoint, generate
 from lm_lightning.cli.commands.export import main
 from lm_lightning.errors import UserError
 from lm_lightning.hf import LmLightningTokenizer, export
 from lm_lightning.models import Pretrained
 from lm_lightning.tokenization import ReducedTokenizer, load_tokenizer, train_bpe
 from tests.hf.exported import reloaded
+from tests.models.families import byte_tokenizer, write_model
 from tests.models.lively import lively
 from tests.models.tiny import LLAMA
 from tests.tokenization.examples import PROSE, saved, sentencepiece
@@ -74,6 +77,59 @@ def test_a_used_output_is_left_alone(tmp_path, output):
     with pytest.raises(UserError, match="already exists"):
         main(["--ckpt_path", str(tmp_path / "gclm.ckpt"), "--output", str(tmp_path / output)])
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+def test_our_model_gets_bos_before_a_prompt_here_and_in_its_export(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    model, fed = lively(tokenizer=load_tokenizer(str(tmp_path))), []
+    _, theirs = reloaded(model, tmp_path / "out")
+    model.embedding.register_forward_pre_hook(lambda _, args: fed.extend(args[0][0].tolist()))
+    list(generate(model, "hi", max_new_tokens=1))
+    assert fed == theirs("hi").input_ids == byte_tokenizer().encode("hi")
+
+
+def test_the_generation_config_and_sentencepiece_file_are_kept_in_a_form_that_transformers_4_reads(tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<turn>"]})
+    write_model(source, tokenizer=tokenizer)
+    settings = {"eos_token_id": [257, 258], "temperature": 0.6}  # `save_pretrained` would ask for do_sample
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    (source / "tokenizer.model").write_bytes(b"\x00pieces")
+    checkpoint.save(Pretrained(name=str(source)), tmp_path / "model.ckpt")
+    main(["--ckpt_path", str(tmp_path / "model.ckpt"), "--output", str(out)])
+    assert json.loads((out / "generation_config.json").read_text()).items() >= settings.items()
+    assert (out / "tokenizer.model").read_bytes() == b"\x00pieces"
+    config = json.loads((out / "tokenizer_config.json").read_text())
+    assert config["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in config
+    assert "<turn>" in transformers.AutoTokenizer.from_pretrained(out).all_special_tokens
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["Pretrained", "GPT", "GCLM"])
+def test_dtype_casts_the_weights(tmp_path, name, dtype):
+    checkpoint.save(lively(name), tmp_path / "model.ckpt")
+    main(["--ckpt_path", str(tmp_path / "model.ckpt"), "--output", str(tmp_path / "out"), "--dtype", dtype])
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == dtype
+    assert {tensor.dtype for tensor in load_file(tmp_path / "out/model.safetensors").values()} == {
+        getattr(torch, dtype)
+    }
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda network: setattr(network.config, "mlp_bias", True), "does not load with .*bias"),
+        (lambda network: setattr(network.config, "hidden_act", "tanh"), "does not predict what the model does"),
+        (lambda network: network.lm_head.weight.data.fill_(torch.inf), "not finite"),
+    ],
+)
+def test_a_folder_that_would_not_give_the_model_back_is_not_left(tmp_path, spoil, message):
+    model = lively("Pretrained")
+    spoil(model.network)
+    with pytest.raises(UserError, match=message):
+        export(model, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_full_disk_leaves_no_half_written_folder(tmp_path, monkeypatch):

@@ -199,9 +199,10 @@ class Pretrained(LanguageModel):
     def load_weights(self, weights: dict[str, Tensor], origin: object) -> None:
         """Load weights as `transformers` does: a head that differs from the embedding is not tied to it."""
         head, embedding = self.network.get_output_embeddings(), self.network.get_input_embeddings()
+        own = self.state_dict(keep_vars=True)
         for name, source in tied_names(self).items():
-            is_head = head is not None and self.get_parameter(name) is head.weight is embedding.weight
-            if is_head and {name, source} <= weights.keys() and not torch.equal(weights[name], weights[source]):
+            is_head = head is not None and own[name] is head.weight is embedding.weight
+            if is_head and {name, source} <= weights.keys() and _differ(weights[name], weights[source]):
                 log.warning(f"The config in {origin} ties the head to the embedding, but they differ: both are kept.")
                 head.weight = nn.Parameter(head.weight.detach().clone())
                 self.network.config.tie_word_embeddings = False
@@ -304,6 +305,10 @@ class RemoteCode(Pretrained):
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         trusted: dict[str, Any] = {"vocab_size": None, "fresh_weights": True, "trust_remote_code": True}
         return cls._rebuild(settings, settings | trusted)
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return not torch.equal(one.nan_to_num(), other.nan_to_num())
 
 
 def context_length(hf_config: Any) -> int | None:
