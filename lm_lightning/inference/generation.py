@@ -45,7 +45,7 @@ def generate(
             yield token
             new = [token]
 
-    return tokenizer_of(model).decode_stream(tokens())
+    return tokenizer_of(model).decode_stream(tokens(), after=ids)
 
 
 def sample(logits: Tensor, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator) -> int:

@@ -8,6 +8,7 @@ import logging
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -93,23 +94,22 @@ class TransformersTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return self.as_transformers.decode([int(token) for token in ids], skip_special_tokens=True)
 
-    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
+    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yield the text in one piece, because a later token may change the spacing of an earlier one."""
-        if text := self.decode([*self._word, *ids]).removeprefix(self.decode(self._word)):
+        whole, prompt = self.decode([*after, *ids]), self.decode(after)
+        if text := whole[len(commonprefix([whole, prompt])) :]:
             yield text
 
     @cached_property
-    def _word(self) -> list[int]:
-        """Tokens decode differently at the start of a text, so a continuation is decoded after this word."""
-        return self.as_transformers.encode("a", add_special_tokens=False)
-
-    @cached_property
     def _tokens(self) -> list[bytes]:
+        """Decode each token between two ordinary ones, because a token at either end of a text may lose a space."""
         library, tokens = self.as_transformers, [b""] * self.vocab_size
-        word, special = library.convert_ids_to_tokens(self._word), set(library.all_special_ids)
-        start = library.convert_tokens_to_string(word)
-        for string, token in library.get_vocab().items():
-            if token < self.vocab_size and token not in special:
-                text = library.convert_tokens_to_string([*word, string]).removeprefix(start)
-                tokens[token] = text.replace("\ufffd", "?").encode() or b"?"  # "?" is one byte of a longer character
+        special = set(library.all_special_ids)
+        vocab = {token: string for string, token in library.get_vocab().items() if token not in special}
+        word = vocab.get(next(iter(library.encode("a", add_special_tokens=False)), -1), vocab[max(vocab)])
+        one, two = (library.convert_tokens_to_string([word] * count) for count in (1, 2))
+        for token in vocab.keys() & range(self.vocab_size):
+            text = library.convert_tokens_to_string([word, vocab[token], word])
+            added = text[len(one) :][: len(text) - len(two)]
+            tokens[token] = added.replace("\ufffd", "?").encode() or b"?"  # "?" is one byte of a longer character
         return tokens

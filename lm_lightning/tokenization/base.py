@@ -79,8 +79,8 @@ class Tokenizer(ABC):
         text = b"".join(self.token_bytes(int(token)) for token in ids).decode(errors="replace")
         return text.removeprefix(" " * self.added_bytes("a"))
 
-    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Decode a continuation as its ids arrive, and yield whole characters. A leading space is kept."""
+    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """Decode the ids that follow the prompt `after` as they arrive, in whole characters. A leading space stays."""
         decoder = codecs.getincrementaldecoder("utf-8")(self.decoding_errors)
         for token in ids:
             if text := decoder.decode(self.token_bytes(int(token))):

@@ -83,7 +83,8 @@ def assert_equals_transformers(folder, scratch, prompt="The lock", new_tokens=8)
         assert prompt_ids(each, prompt) == ids[0].tolist()
         with torch.no_grad():
             assert_close(each.score(each.features(ids[:, :-1]).hidden, ids[:, 1:]).nats.mean(), loss)
-        assert "".join(generate(each, prompt, max_new_tokens=new_tokens, temperature=0)) == text
+        ours = "".join(generate(each, prompt, max_new_tokens=new_tokens, temperature=0))
+        assert ours == text, (ours, text)
     export(restored, scratch / "export")
     exported = oracle(scratch / "export", prompt, new_tokens)
     assert_close(exported[:2], (ids, loss))

@@ -187,6 +187,11 @@ def test_a_mixtures_gradient_does_not_depend_on_the_micro_batch(family):
     assert_close(gradients[1:], gradients[:1] * 2, rtol=1e-3, atol=1e-3)
 
 
+def test_a_mixture_whose_router_loss_fails_in_transformers_still_trains():
+    model = Pretrained(name=None, config=tiny_config("deepseek_v4").to_dict())  # its first layers route by hash
+    assert model.objective(IDS, IDS)[2] == {}
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "suffix", "group"),
     [

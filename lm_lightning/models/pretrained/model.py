@@ -3,7 +3,6 @@
 import inspect
 import json
 import logging
-import sys
 from typing import Any, Literal, Self, get_args
 
 import torch
@@ -13,6 +12,7 @@ from lm_lightning import storage
 from lm_lightning.errors import require
 from lm_lightning.models.base import Features, LanguageModel
 from lm_lightning.models.cache import Cache
+from lm_lightning.models.pretrained import router
 from lm_lightning.models.pretrained.head import run_to_head, scale_and_cap
 from lm_lightning.models.pretrained.network import (
     fresh_model,
@@ -117,7 +117,8 @@ class Pretrained(LanguageModel):
         self.logit_scale, self.logit_softcap = found or (1.0, None)
         if not found:
             log.info("This model changes its logits after the head, so the loss holds all of them in memory at once.")
-        lists = [module for module in network.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+        decoder = network if text is network.config else network.get_decoder()
+        lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
         blocks = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()), default=nn.ModuleList())
         # Assigning these normally would register them as submodules, and save their weights under a second name.
         vars(self).update(head=head if found else nn.Identity(), blocks=list(blocks))
@@ -125,12 +126,10 @@ class Pretrained(LanguageModel):
         # Text never reaches a vision or audio tower, and DDP would wait for its gradient.
         if text is not network.config:
             network.requires_grad_(False)
-            for part in filter(None, (network.get_decoder(), network.get_input_embeddings(), head)):
+            for part in filter(None, (decoder, network.get_input_embeddings(), head)):
                 part.requires_grad_(True)
 
-        names = ("router_aux_loss_coef", "aux_loss_coef")
-        weights = [getattr(owner, name) for owner in (network, text) for name in names if hasattr(owner, name)]
-        self._router_weight: Any = weights[0] if weights and hasattr(text, "output_router_logits") else None
+        self._router_weight, self._balance_windows = router.probe(network, self._probe_ids())
 
     def _probe_ids(self) -> Tensor:
         """Two rows that differ in their last token."""
@@ -152,8 +151,8 @@ class Pretrained(LanguageModel):
         if cache:
             require(self.uses_cache, "this model does not return its cache: call it on the whole sequence")
             options[self._cache_argument] = cache[self].get("past")
-        if self._router_weight is not None:
-            options["output_router_logits"] = self.training and not cache
+        if hasattr(self.network.config.get_text_config(), "output_router_logits"):
+            options["output_router_logits"] = self._router_weight is not None and self.training and not cache
         if isinstance(self.head, nn.Identity):
             output = self.network(input_ids=ids, **options)
             hidden = output.logits
@@ -161,18 +160,11 @@ class Pretrained(LanguageModel):
             hidden, output = run_to_head(self.network, self.head, ids, **options)
         if cache:
             cache[self]["past"] = output[self._cache_argument]
-        if not torch.is_tensor(output.get("aux_loss")):
+        if self._router_weight is None or not options["output_router_logits"]:
             return Features(hidden)
-        return Features(hidden, {"router_loss": (self._router_weight, self._router_loss(output, len(ids)))})
-
-    def _router_loss(self, output: Any, rows: int) -> Tensor:
-        """The family's balance loss, averaged over the windows. Taken over a micro-batch, it depends on that size."""
-        balance = getattr(sys.modules[type(self.network).__module__], "load_balancing_loss_func", None)
-        if self.rules < 2 or balance is None or rows == 1:
-            return output.aux_loss
-        layers = [logits.reshape(rows, -1, logits.shape[-1]) for logits in output.router_logits]
-        used = self.network.config.get_text_config().num_experts_per_tok
-        return torch.stack([balance(row, row[0].shape[-1], used) for row in zip(*layers, strict=True)]).mean()
+        per_window = self._balance_windows and self.rules >= 2
+        balance = router.window_loss(self.network, output, len(ids)) if per_window else output.aux_loss
+        return Features(hidden, {"router_loss": (self._router_weight, balance)})
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast the model. Some buffers stay in float32, as when `transformers` loads a model in 16 bits."""
@@ -189,7 +181,9 @@ class Pretrained(LanguageModel):
         if stage == "fit":
             self.train()  # Lightning warns about modules that it finds in eval mode
             if self.idle_parameters() and not self._router_weight:
-                log.warning("This model's config gives no weight to a router loss, so its experts are not balanced.")
+                log.warning("This model has no router loss, or gives it no weight, so its experts are not balanced.")
+            elif self._router_weight and not self._balance_windows:
+                log.warning("This model's router loss is taken over a micro-batch, so it depends on --data.batch_size.")
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer and self.trainer.state.fn == "fit":

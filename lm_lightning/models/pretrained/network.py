@@ -1,6 +1,7 @@
 """Build a `transformers` config and model from a Hub id, a folder or a dict."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -41,11 +42,12 @@ def offline() -> Iterator[None]:
     """Turn on the Hub's offline mode, because some layers fetch a kernel or a vision backbone as they are built."""
     from huggingface_hub import constants
 
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    was_offline, kernels = constants.HF_HUB_OFFLINE, os.environ.get("USE_HUB_KERNELS", "YES")
+    constants.HF_HUB_OFFLINE, os.environ["USE_HUB_KERNELS"] = True, "NO"
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = before
+        constants.HF_HUB_OFFLINE, os.environ["USE_HUB_KERNELS"] = was_offline, kernels
 
 
 def inert(value: Any) -> Any:

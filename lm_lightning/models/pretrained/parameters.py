@@ -14,7 +14,8 @@ def group_of(name: str, owner: nn.Module) -> str:
     if isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d) or "conv" in leaf:
         return "kernel"
     # The others are per-channel values, such as Mamba's A_log, which decay would pull towards zero.
-    return "matrix" if "weight" in leaf or "proj" in leaf or "expert" in path else "vector"
+    is_map = leaf.endswith(("weight", "proj", "fn")) or "expert" in path
+    return "matrix" if is_map else "vector"
 
 
 def is_transposed(owner: nn.Module) -> bool:
