@@ -28,7 +28,7 @@ lint: $(VENV)/.installed-dev  ## Run ruff on everything and mypy on the source
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed .venv-litgpt/.installed  ## Run the benchmarks; keep the machine otherwise idle
-	for name in steps decoding growth data fit_overhead time_to_quality; do \
+	for name in steps fast_paths decoding growth data fit_overhead time_to_quality; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # An environment borrows the torch that $(PYTHON) has, because a GPU image's build suits its driver. Otherwise it

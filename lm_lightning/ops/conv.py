@@ -4,6 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lm_lightning.ops.modes import is_eager_cpu_training
+
+CPU_CHANNELS = 32  # transformed at once; with more, the FFT's large temporaries raise the process's peak memory
+
 
 def causal_conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     """Convolve each channel with its own short kernel. The last tap weighs the current position."""
@@ -24,6 +28,9 @@ def causal_fft_conv(x: Tensor, kernel: Tensor, fft_size: int) -> Tensor:
 
     fft_size must exceed the number of taps, and changes only the speed. Runs in float32: there is no bfloat16 FFT.
     """
+    if is_eager_cpu_training(x) and len(kernel) > CPU_CHANNELS:
+        groups = zip(x.split(CPU_CHANNELS, 2), kernel.split(CPU_CHANNELS), strict=True)
+        return torch.cat([causal_fft_conv(*group, fft_size) for group in groups], 2)
     time = x.shape[1]
     kernel = kernel[:, :time]  # later taps would meet only the zeros before the start
     overlap = kernel.shape[1] - 1
