@@ -34,8 +34,8 @@ def furnished(tmp_path_factory):
     for name in ("notes", "my_books"):
         (folder / name).mkdir()
         story = write_corpus(folder / name)
-    for split in ("valid", "test"):
-        shutil.copy(story, folder / f"wiki.{split}.raw")
+    for seed, split in enumerate(("train", "valid", "test"), 1):
+        write_corpus(folder, seed=seed).rename(folder / f"wiki.{split}.raw")
     run(*tiny(folder / "trained", story, steps=2))
     return folder
 

@@ -18,7 +18,7 @@ class RunSettings:
         save_every: Save every this many optimiser steps, and always after a validation.
         save_minutes: Save when this many minutes have passed since the last save.
         keep_checkpoints: How many of the newest numbered checkpoints to keep beside last.ckpt and best.ckpt.
-        max_skipped_steps: Stop after this many steps in a row with a gradient that is not finite.
+        max_skipped_steps: Stop when the gradient is not finite for this many steps in a row.
         sample_prompt: What the sample after each validation starts from; the start of the held-out text if not given.
         sample_tokens: Length of that sample; 0 for none.
     """
