@@ -50,7 +50,8 @@ def test_inspect_counts_a_text_once_though_its_end_is_held_out():
     assert [source[key] for key in ("documents", "bytes", "tokens")] == [1, 5000, 5000]
 
 
-def test_inspect_samples_each_stream_of_a_mixture(hub):
+def test_inspect_samples_each_stream_of_a_mixture(hub, monkeypatch):
+    monkeypatch.setattr("lm_lightning.data.sources.hub.LARGE_PARTS", 10)  # a shard is then a row group of 20 rows
     command("inspect", "mixed", "--output out.json")
     dclm, phrases = read("out.json")["sources"]
     assert (dclm["share"], phrases["share"], phrases["column"]) == (0.75, 0.25, "rollout_results.0.text")

@@ -38,7 +38,7 @@ class ReadOptions:
 
     @property
     def identity(self) -> dict[str, object]:
-        """The options for cache keys and checkpoints. Defaults that version 1 lacks are omitted, so its keys hold."""
+        """The options for cache keys and checkpoints. Unset newer options are omitted, to keep version 1's keys."""
         newer = {"rules": 1, "template": None, "delimiter": None}
         return {name: value for name, value in vars(self).items() if name not in newer or value != newer[name]}
 
@@ -51,7 +51,7 @@ class ReadOptions:
 
 
 class Passage(NamedTuple):
-    """A document or a section of a long one. `first` and `last` say whether it starts and ends the document."""
+    """A document, or a section of a long one. `first` and `last` say whether it starts and ends the document."""
 
     text: str
     first: bool

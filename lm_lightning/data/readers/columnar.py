@@ -1,116 +1,161 @@
-"""Readers for Parquet and Arrow files. They read only the needed columns, in batches of bounded size."""
+"""Readers for Parquet and Arrow files. They read only the needed columns, in batches of bounded size.
 
+An Arrow file's record batches are treated as its row groups.
+"""
+
+import io
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from lm_lightning.data.readers.base import Passage, ReadOptions
 from lm_lightning.data.readers.formats import format_of
-from lm_lightning.data.readers.rows import NO_TEXT, BadValue, RowFilter, example_row
+from lm_lightning.data.readers.rows import BadValue, RowFilter, example_row
 from lm_lightning.errors import UserError, require
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
+ALL_GROUPS = range(2**62)
 _BATCH_BYTES = 1 << 22
 _BATCH_ROWS = 1024
 _BUFFER_BYTES = 1 << 20
 
 
-class RowGroup(NamedTuple):
-    """The size of a Parquet row group. Bytes are uncompressed."""
+class Parquet:
+    """An open Parquet file."""
 
-    rows: int
-    text_bytes: int
-    all_bytes: int
+    def __init__(self, source: pa.NativeFile) -> None:
+        # Without a buffer size, or with pre-buffering, a whole row group is held in memory however large it is.
+        self.file = pq.ParquetFile(source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
+        self.schema = self.file.schema_arrow
+        self.groups = [self.file.metadata.row_group(index) for index in range(self.file.num_row_groups)]
+
+    def sizes(self, columns: list[str]) -> Iterator[int]:
+        """The uncompressed bytes of these columns in each row group. Only the footer is read."""
+        return (self._size(index, columns) for index in range(len(self.groups)))
+
+    def column_sizes(self) -> dict[str, int]:
+        """The bytes of each column in the first row group."""
+        return {name: next(self.sizes([name]), 0) for name in self.schema.names}
+
+    def batches(self, groups: range, columns: list[str]) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:
+        """Yield each row group's index and its rows."""
+        for index in range(len(self.groups))[groups.start : groups.stop]:
+            rows = _batch_rows(self.groups[index].num_rows, self._size(index, columns))
+            yield index, self.file.iter_batches(rows, [index], columns, use_threads=False)
+
+    def byte_ranges(self, groups: range, columns: list[str]) -> Iterator[range]:
+        for chunk in (chunk for index in groups for chunk in self._chunks(index, columns)):
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
+            yield range(start, start + chunk.total_compressed_size)
+
+    def _size(self, index: int, columns: list[str]) -> int:
+        return sum(chunk.total_uncompressed_size for chunk in self._chunks(index, columns))
+
+    def _chunks(self, index: int, columns: list[str]) -> list[pq.ColumnChunkMetaData]:
+        """Where a row group stores these columns. A nested column has one chunk for each of its leaves."""
+        group, prefixes = self.groups[index], tuple(f"{name}." for name in columns)
+        chunks = map(group.column, range(group.num_columns))
+        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
 
 
-def read_parquet(
-    file: str | Path | BinaryIO,
-    row_groups: Sequence[int],
+class Arrow:
+    """An open Arrow file. `datasets` writes the stream format, and Feather the file format, under one extension."""
+
+    def __init__(self, source: pa.NativeFile) -> None:
+        self.source = source
+        source.seek(0)
+        self.file = pa.ipc.open_file(source) if source.read(6) == b"ARROW1" else None
+        self.schema = (self._stream() if self.file is None else self.file).schema
+
+    def sizes(self, columns: list[str]) -> Iterator[int]:
+        if self.file is None:
+            return (batch.select(columns).nbytes for batch in self._stream())
+        count = self.file.num_record_batches  # an estimate, because measuring would decompress every batch
+        return (self.source.size() // count for _ in range(count))
+
+    def column_sizes(self) -> dict[str, int]:
+        for first in self._groups(range(1)):
+            first.validate(full=True)  # measuring a column follows its offsets
+            return {name: column.nbytes for name, column in zip(self.schema.names, first.columns, strict=True)}
+        return {}
+
+    def batches(self, groups: range, columns: list[str]) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:
+        for index, whole in enumerate(self._groups(groups), groups.start):
+            group = whole.select(columns)
+            group.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones
+            rows = _batch_rows(len(group), group.nbytes)
+            yield index, (group.slice(start, rows) for start in range(0, len(group), rows))
+
+    def _groups(self, groups: range) -> Iterator[pa.RecordBatch]:
+        if self.file is None:
+            return islice(self._stream(), groups.start, groups.stop)
+        return map(self.file.get_batch, range(self.file.num_record_batches)[groups.start : groups.stop])
+
+    def _stream(self) -> pa.RecordBatchStreamReader:
+        self.source.seek(0)
+        return pa.ipc.open_stream(self.source)
+
+
+@contextmanager
+def open_table(file: Path | BinaryIO, name: str) -> Iterator[Any]:
+    """Yield a `Parquet` or an `Arrow`, as `name` implies. A file object stays open, and its own exceptions pass."""
+    kind = Parquet if format_of(name) == "parquet" else Arrow
+    watched = None if isinstance(file, Path) else _Watched(file)
+    open_path = pa.OSFile if kind is Parquet else pa.memory_map
+    try:
+        with pa.PythonFile(watched, mode="r") if watched else open_path(str(file)) as source:
+            yield kind(source)
+    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
+        if watched and watched.failure:
+            raise watched.failure from watched.failure.__cause__
+        require(not isinstance(error, UnicodeDecodeError), f"{name} holds text that is not UTF-8: write it again")
+        reason = " ".join(str(error).split())[:150]
+        remedy = "Copy or download it again; in a clone, run git lfs pull"
+        raise UserError(f"{name} cannot be read as {kind.__name__} ({reason}).\n{remedy}") from None
+
+
+def row_filter(table: Parquet | Arrow, options: ReadOptions, name: str) -> RowFilter:
+    rows = RowFilter([example_row(table.schema)], options, name, table.column_sizes())
+    for column in rows.columns:
+        require(table.schema.names.count(column) == 1, f"{name} has several columns called {column}: keep only one")
+    return rows
+
+
+def read_groups(
+    file: Path | BinaryIO,
+    name: str,
+    groups: range,
     options: ReadOptions,
     dropped: Counter[str],
-    where: str,
-    preload: Callable[[list[range]], None] | None = None,
-) -> Iterator[Passage]:
-    """Yield the documents of some row groups. A file object is left open, and its own exceptions pass unchanged.
-
-    `preload` is told which byte ranges will be read, so that a remote file can fetch them together.
-    """
-    return filter(None, parquet_rows(file, row_groups, options, dropped, where, preload))
-
-
-def parquet_rows(
-    file: str | Path | BinaryIO,
-    row_groups: Sequence[int],
-    options: ReadOptions,
-    dropped: Counter[str],
-    where: str,
-    preload: Callable[[list[range]], None] | None = None,
+    preload: Callable[[Iterator[range]], None] | None = None,
 ) -> Iterator[Passage | None]:
-    """Like `read_parquet`, with one item for every row: None if the row is left out."""
-    with _opened(file, where, "Parquet") as source:
-        parquet = _parquet_file(source)
-        rows = _parquet_filter(parquet, options, where)
-        chunks = {index: _column_chunks(parquet.metadata.row_group(index), rows.columns) for index in row_groups}
+    """Yield each row of some row groups as a document, or None if the row is left out.
+
+    `preload` is told which bytes of a Parquet file will be read, so that a remote file can fetch them together.
+    """
+    with open_table(file, name) as table:
+        rows = row_filter(table, options, name)
         if preload:
-            preload([_byte_range(chunk) for group in chunks.values() for chunk in group])
-        for index in row_groups:
-            batch_size = _batch_size(parquet.metadata.row_group(index).num_rows, _uncompressed(chunks[index]))
-            batches = parquet.iter_batches(batch_size, [index], rows.columns, use_threads=False)
-            yield from _rows(batches, rows, dropped, f"{where}, row group {index}")
-
-
-def read_arrow(
-    file: Path | BinaryIO, batches: slice, options: ReadOptions, dropped: Counter[str], where: str
-) -> Iterator[Passage]:
-    """Yield the documents of some record batches."""
-    with _opened(file, where, "Arrow") as source:
-        rows = _arrow_filter(source, options, where)
-        for index, whole in enumerate(_arrow_batches(_arrow_reader(source), batches), batches.start or 0):
-            batch = whole.select(rows.columns)
-            batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones
-            step = _batch_size(len(batch), batch.nbytes)
-            slices = (batch.slice(start, step) for start in range(0, len(batch), step))
-            yield from filter(None, _rows(slices, rows, dropped, f"{where}, batch {index}"))
+            preload(table.byte_ranges(groups, rows.columns))
+        for index, batches in table.batches(groups, rows.columns):
+            for number, row in enumerate(_as_rows(batches), 1):
+                try:
+                    text = rows.text(row, dropped)
+                except BadValue as error:
+                    raise UserError(f"{name}, row group {index}, row {number}: {error}") from None
+                yield None if text is None else Passage(text, True, True)
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     """Yield every row of a Parquet or Arrow file, with all its columns."""
-    is_parquet = format_of(path) == "parquet"
-    with _opened(path, str(path), "Parquet" if is_parquet else "Arrow") as source:
-        reader = _parquet_file(source) if is_parquet else _arrow_reader(source)
-        for batch in reader.iter_batches(_BATCH_ROWS) if is_parquet else reader.read_all().to_batches(_BATCH_ROWS):
-            batch.validate(full=True)
-            yield from batch.to_pylist(maps_as_pydicts="lossy")
-
-
-def survey_parquet(file: Path | BinaryIO, options: ReadOptions, where: str) -> tuple[RowFilter, list[RowGroup]]:
-    """Return the file's row filter and the sizes of its row groups. Reads only the footer."""
-    with _opened(file, where, "Parquet") as source:
-        parquet = _parquet_file(source)
-        rows = _parquet_filter(parquet, options, where)
-        return rows, [
-            RowGroup(group.num_rows, _uncompressed(_column_chunks(group, rows.rule.columns)), group.total_byte_size)
-            for group in map(parquet.metadata.row_group, range(parquet.num_row_groups))
-        ]
-
-
-def survey(path: Path, options: ReadOptions) -> tuple[RowFilter, list[int]]:
-    """Return the file's row filter and the approximate bytes of text in each row group or record batch."""
-    if format_of(path) == "parquet":
-        rows, groups = survey_parquet(path, options, str(path))
-        return rows, [group.text_bytes for group in groups]
-    with _opened(path, str(path), "Arrow") as source:
-        rows = _arrow_filter(source, options, str(path))
-        reader = _arrow_reader(source)
-        if hasattr(reader, "get_batch"):  # these batches may be compressed, and costly to measure
-            return rows, [source.size() // max(1, reader.num_record_batches)] * reader.num_record_batches
-        return rows, [batch.select(rows.rule.columns).nbytes for batch in reader]
+    with open_table(path, str(path)) as table:
+        for _, batches in table.batches(ALL_GROUPS, table.schema.names):
+            yield from _as_rows(batches)
 
 
 def pack_groups(sizes: list[int], target: int) -> list[tuple[int, int, int]]:
@@ -124,153 +169,33 @@ def pack_groups(sizes: list[int], target: int) -> list[tuple[int, int, int]]:
     return packs
 
 
-def _rows(
-    batches: Iterable["pa.RecordBatch"], rows: RowFilter, dropped: Counter[str], where: str
-) -> Iterator[Passage | None]:
-    done = 0
-    for batch in batches:
-        if (strings := _plain_strings(batch, rows)) is not None:
-            for text in strings:
-                if text and not text.isspace():
-                    yield Passage(text, True, True)
-                else:
-                    dropped[NO_TEXT] += 1
-                    yield None
-        else:
-            for number, row in enumerate(batch.to_pylist(maps_as_pydicts="lossy"), done + 1):
-                try:
-                    text = rows.text(row, dropped)
-                except BadValue as error:
-                    raise UserError(f"{where}, row {number}: {error}") from None
-                yield None if text is None else Passage(text, True, True)
-        done += len(batch)
+def _as_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+    return (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
 
 
-def _plain_strings(batch: "pa.RecordBatch", rows: RowFilter) -> list[str | None] | None:
-    """The fast path for one column of strings and no score, which builds no dict per row. None if it does not apply."""
-    if rows.plain_column is None:
-        return None
-    column = batch.column(rows.plain_column)
-    return column.to_pylist() if str(column.type) in ("string", "large_string", "string_view") else None
-
-
-def _parquet_filter(parquet: "pq.ParquetFile", options: ReadOptions, where: str) -> RowFilter:
-    schema, sizes = parquet.schema_arrow, {}
-    if parquet.num_row_groups:
-        sizes = {name: _uncompressed(_column_chunks(parquet.metadata.row_group(0), [name])) for name in schema.names}
-    return _row_filter(schema, sizes, options, where)
-
-
-def _arrow_filter(source: Any, options: ReadOptions, where: str) -> RowFilter:
-    reader = _arrow_reader(source)
-    first = next(_arrow_batches(reader, slice(1)), None)
-    sizes = {}
-    if first is not None:
-        first.validate(full=True)  # measuring a column follows its offsets
-        sizes = {name: column.nbytes for name, column in zip(first.schema.names, first.columns, strict=True)}
-    return _row_filter(reader.schema, sizes, options, where)
-
-
-def _row_filter(schema: "pa.Schema", sizes: dict[str, int], options: ReadOptions, where: str) -> RowFilter:
-    """`sizes` has each column's bytes in the first row group or batch, which show whether the main text is read."""
-    rows = RowFilter([example_row(schema)], options, where, sizes)
-    for name in rows.columns:
-        require(schema.names.count(name) == 1, f"{where} has several columns called {name}: rename all but one")
-    return rows
-
-
-def _batch_size(rows: int, size: int) -> int:
+def _batch_rows(rows: int, size: int) -> int:
     return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, size)))
 
 
-def _column_chunks(group: "pq.RowGroupMetaData", columns: list[str]) -> list["pq.ColumnChunkMetaData"]:
-    """Find where a row group stores these columns. A nested column has one chunk for each of its leaves."""
-    prefixes = tuple(f"{name}." for name in columns)
-    chunks = map(group.column, range(group.num_columns))
-    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
-
-
-def _uncompressed(chunks: list["pq.ColumnChunkMetaData"]) -> int:
-    return sum(chunk.total_uncompressed_size for chunk in chunks)
-
-
-def _byte_range(chunk: "pq.ColumnChunkMetaData") -> range:
-    start = chunk.dictionary_page_offset or chunk.data_page_offset
-    return range(start, start + chunk.total_compressed_size)
-
-
-def _parquet_file(source: Any) -> "pq.ParquetFile":
-    import pyarrow.parquet as pq
-
-    # Without a buffer size, or with pre-buffering, a whole row group is held in memory however large it is.
-    return pq.ParquetFile(source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
-
-
-def _arrow_reader(source: Any) -> "pa.RecordBatchFileReader | pa.RecordBatchStreamReader":
-    """`datasets` writes Arrow's stream format, and Feather its file format, under the same extension."""
-    import pyarrow as pa
-
-    source.seek(0)
-    is_file = source.read(6) == b"ARROW1"
-    source.seek(0)
-    return pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
-
-
-def _arrow_batches(reader: Any, batches: slice) -> Iterator["pa.RecordBatch"]:
-    if hasattr(reader, "get_batch"):
-        return map(reader.get_batch, range(reader.num_record_batches)[batches])
-    return islice(reader, batches.start, batches.stop)
-
-
-class _Watched:
+class _Watched(io.RawIOBase):
     """Records a file object's own exception. pyarrow raises OSError for damaged data, so the type cannot tell."""
-
-    closed = False  # pyarrow requires this attribute
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
         self.failure: Exception | None = None
 
-    def _call(self, method: str, *arguments: int) -> Any:
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
         try:
-            return getattr(self.file, method)(*arguments)
+            blocks = [self.file.read(size)]
+            while blocks[-1] and (size := size - len(blocks[-1])) > 0:  # pyarrow takes a short read for the file's end
+                blocks.append(self.file.read(size))
         except Exception as error:
             self.failure = error
             raise
-
-    def read(self, size: int = -1) -> bytes:
-        parts = [self._call("read", size)]
-        while parts[-1] and (size := size - len(parts[-1])) > 0:  # pyarrow takes a short read for the end of the file
-            parts.append(self._call("read", size))
-        return b"".join(parts)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._call("seek", offset, whence)
-
-    def tell(self) -> int:
-        return self._call("tell")
-
-    def close(self) -> None:
-        """Do nothing: the caller closes the file."""
-
-
-@contextmanager
-def _opened(file: str | Path | BinaryIO, where: str, kind: str) -> Iterator[Any]:
-    import pyarrow as pa
-
-    watched = None if isinstance(file, str | Path) else _Watched(file)
-    try:
-        if watched:
-            yield pa.PythonFile(watched, mode="r")
-        else:
-            with (pa.memory_map if kind == "Arrow" else pa.OSFile)(str(file)) as source:
-                yield source
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        if watched and watched.failure:
-            raise watched.failure from watched.failure.__cause__
-        if isinstance(error, UnicodeDecodeError):
-            raise UserError(f"{where} holds text that is not UTF-8: write it again from decoded text") from None
-        reason = " ".join(str(error).split())[:150]
-        raise UserError(
-            f"{where} cannot be read as {kind} ({reason}).\nCopy or download it again; in a clone, run git lfs pull"
-        ) from None
+        return b"".join(blocks)

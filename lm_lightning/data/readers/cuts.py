@@ -57,7 +57,7 @@ def whole_lines(blocks: Iterable[str], limit: int) -> Iterator[str]:
 
 
 def passages(blocks: Iterable[str], first: bool, last: bool) -> Iterator[Passage]:
-    """Regroup a stretch of one document into passages. The cuts do not depend on the sizes of the blocks."""
+    """Regroup consecutive text of one document into passages. The cuts do not depend on the sizes of the blocks."""
     text = ""
     for block in blocks:
         text, start = text + block, 0

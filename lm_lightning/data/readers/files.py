@@ -25,7 +25,7 @@ _MARKER_LINE = re.compile(rf"\n({cuts.END_OF_TEXT})\n")
 
 
 class _Content(NamedTuple):
-    """A file of records has `records`, and `rows` unless it is empty. Other files have `text`."""
+    """How a file is read. A JSON or CSV file has `records`, and a `rows` filter if there are any. Prose has `text`."""
 
     text: Iterator[str]
     head: str = ""  # the first block of `text`
@@ -35,7 +35,7 @@ class _Content(NamedTuple):
 
 
 def is_prose(path: str | Path, options: ReadOptions) -> bool:
-    """True if the file is running text. It is not if it holds records, or many documents between delimiters."""
+    """True for running text, and False for records or for many documents between delimiters."""
     kind = format_of(path)
     if kind != "json" and (kind in RECORDS or options.rules < 2):
         return kind not in RECORDS
@@ -47,13 +47,14 @@ def is_prose(path: str | Path, options: ReadOptions) -> bool:
 def describe_columns(path: str | Path, options: ReadOptions) -> str | None:
     """The columns that the text comes from, such as `question + answer`. None if the file has no rows."""
     if format_of(path) in COLUMNAR:
-        return columnar.survey(Path(path), options)[0].rule.description
+        with columnar.open_table(Path(path), str(path)) as table:
+            return columnar.row_filter(table, options, str(path)).rule.description
     rows = _inspect(path, options).rows
     return rows.rule.description if rows else None
 
 
 def marker_in(path: str | Path, options: ReadOptions) -> str | None:
-    """An end-of-text token near the top of a plain text file that is not a delimiter, and so stays in the text."""
+    """Find an end-of-text token near the top of a plain text file that will be read as ordinary text."""
     if not _may_have_markers(str(path), options):
         return None
     content = _inspect(path, options)
@@ -64,10 +65,12 @@ def marker_in(path: str | Path, options: ReadOptions) -> str | None:
 def split_file(path: str | Path, options: ReadOptions, target_bytes: int) -> list[tuple[int, int, int]]:
     """Cut a file into spans of about `target_bytes`. Returns each span's start, stop and estimated bytes of text.
 
-    Starts and stops count row groups in Parquet, record batches in Arrow and bytes elsewhere.
+    Starts and stops count row groups in Parquet and Arrow, and bytes elsewhere.
     """
     if format_of(path) in COLUMNAR:
-        return columnar.pack_groups(columnar.survey(Path(path), options)[1], target_bytes)
+        with columnar.open_table(Path(path), str(path)) as table:
+            columns = columnar.row_filter(table, options, str(path)).rule.columns
+            return columnar.pack_groups(list(table.sizes(columns)), target_bytes)
     with _opened(path) as file:
         size, head = Path(path).stat().st_size, file.read(decoding.BLOCK)
         if decoding.decompressor(head):
@@ -87,11 +90,8 @@ def split_file(path: str | Path, options: ReadOptions, target_bytes: int) -> lis
 def read_span(path: Path, start: int, stop: int, options: ReadOptions, dropped: Counter[str]) -> Iterator[Passage]:
     """The text of a span from `split_file`. Rows that are left out are counted in `dropped`, by reason."""
     name = str(path)
-    if format_of(path) == "parquet":
-        yield from columnar.read_parquet(path, range(start, stop), options, dropped, name)
-        return
-    if format_of(path) == "arrow":
-        yield from columnar.read_arrow(path, slice(start, stop), options, dropped, name)
+    if format_of(path) in COLUMNAR:
+        yield from filter(None, columnar.read_groups(path, name, range(start, stop), options, dropped))
         return
     with _opened(path) as file:
         size = path.stat().st_size
@@ -115,12 +115,12 @@ def read_span(path: Path, start: int, stop: int, options: ReadOptions, dropped: 
 
 
 def read_stream(file: BinaryIO, name: str, options: ReadOptions, dropped: Counter[str]) -> Iterator[Passage]:
-    """The text of a whole file other than Parquet, in the format that `name` implies.
+    """The text of a whole file, in the format that `name` implies.
 
     The file is read lazily and left open. Its own exceptions pass through unchanged.
     """
-    if format_of(name) == "arrow":
-        yield from columnar.read_arrow(file, slice(None), options, dropped, name)
+    if format_of(name) in COLUMNAR:
+        yield from filter(None, columnar.read_groups(file, name, columnar.ALL_GROUPS, options, dropped))
         return
     with _naming_lines(name):
         yield from _passages(_content(file, name, options, dropped), True, True, name, options, dropped)
@@ -214,7 +214,7 @@ def _opened(path: str | Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _naming_lines(name: str, lines_before: Callable[[], int] = int) -> Iterator[None]:
-    """Add the file and line to a parser's error. `lines_before` reads up to a span, so it is only called then."""
+    """Add the file and line to a parser's error. `lines_before` is slow, so it is called only after an error."""
     try:
         yield
     except BrokenRecord as error:

@@ -45,7 +45,7 @@ class _Scanner:
                 unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if unfinished and self._read_more():
                     continue
-                raise BrokenRecord(self.line, self._explain(error)) from None
+                raise BrokenRecord(self.line, self._exnormalised(error)) from None
             except RecursionError:
                 raise BrokenRecord(self.line, "the record is nested too deeply (many hundreds of levels)") from None
             line, size = self.line, end - self.at
@@ -54,7 +54,7 @@ class _Scanner:
             self._advance(end)
             return value, line, size
 
-    def _explain(self, error: json.JSONDecodeError) -> str:
+    def _exnormalised(self, error: json.JSONDecodeError) -> str:
         further = self.text.count("\n", self.at, error.pos)
         place = f", {further} line{'s' * (further > 1)} further on" if further else ""
         return f"the record is not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}{place})"
@@ -91,7 +91,9 @@ def read_json(blocks: Iterator[str]) -> Iterator[Record]:
         if not scanner.take(",") and scanner.peek() not in ("]", ""):
             raise BrokenRecord(scanner.line, "a comma is missing before this record")
     if scanner.peek():
-        raise BrokenRecord(scanner.line, 'more follows the array, but a record must be an object: {"text": ...}')
+        raise BrokenRecord(
+            scanner.line, "more follows the array: a file must hold one array, or one object on each line"
+        )
 
 
 def read_json_file(read: Callable[[], Iterator[str]], column: str | None) -> Iterator[Record] | None:
@@ -110,7 +112,7 @@ def read_json_file(read: Callable[[], Iterator[str]], column: str | None) -> Ite
     if not isinstance(value, dict):
         return None
     if scanner.peek() == "{" or ((rows := _rows_within(value, column)) and scanner.peek()):
-        return read_json(read())  # more records follow, or else text that this reports as an error
+        return read_json(read())  # either more records follow, or stray text that `read_json` will report
     return (_record(row, line, size // len(rows)) for row in rows) if rows else None
 
 
@@ -140,7 +142,7 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
         return [whole]
     if column and not lists and not have_text(values):  # take any records, so that the error lists their columns
         lists = {key: value for key, value in whole.items() if isinstance(value, list) and _are_rows(value)}
-    if 2 * len(str(lists)) < len(str(values)):  # the lists are a detail, like a tokenizer's added tokens
+    if 2 * len(str(lists)) < len(str(values)):  # the lists are a minor part, such as a tokenizer's added tokens
         return values if have_text(values) else []
     if len(lists) > 1:
         raise BrokenRecord(1, f"there are several lists of records ({', '.join(lists)}), which need a file each")
@@ -150,19 +152,14 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
 def _require_one_record(whole: dict[str, Any], lists: dict[str, list[Any]]) -> None:
     """Refuse an object whose own text is far shorter than that of a list in it, as in an API's reply."""
     if rule := conventional_rule([whole]):
-        own = len(rule.text(whole) or "")
         for key in lists.keys() - rule.columns:
-            if 20 * own < _text_length(lists[key]):
+            inner = conventional_rule(lists[key][:100])
+            if inner and 20 * len(rule.text(whole) or "") < sum(len(inner.text(row) or "") for row in lists[key]):
                 raise BrokenRecord(1, f"the text may be {rule.description} or the records in {key}: set --data.column")
 
 
 def _are_rows(values: list[Any]) -> bool:
     return bool(values) and all(isinstance(value, dict) for value in values)
-
-
-def _text_length(rows: list[Any]) -> int:
-    rule = conventional_rule(rows[:100])
-    return sum(len(rule.text(row) or "") for row in rows) if rule else 0
 
 
 def _record(value: Any, line: int, size: int) -> Record:

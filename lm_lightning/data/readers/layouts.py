@@ -72,7 +72,7 @@ def dataset_extras(splits: dict[Path, Split], root: Path, rules: int) -> dict[Pa
 
 
 def _is_loading_script(path: Path, root: Path, rules: int) -> bool:
-    """A Hub dataset's script is named after its folder. Version 2 goes by content, so the folder can be renamed."""
+    """Version 1 expects the folder's name. Version 2 looks at the content, so that the folder can be renamed."""
     if path.parent != root or path.suffix != ".py":
         return False
     return b"BasedBuilder)" in path.read_bytes() if rules >= 2 else path.stem == root.resolve().name

@@ -80,7 +80,7 @@ def _search(root: Path, rules: int) -> Listing:
 
 
 def _repeats(splits: dict[Path, Split]) -> Iterator[tuple[Path, str]]:
-    """The extra names of files that have several. The name that is kept is a held-out one, else one that is no link."""
+    """Yield the paths that link to a file already listed. A held-out path is kept first, and then a real file."""
     kept: dict[object, Path] = {}
     for path in sorted(splits, key=lambda path: (splits[path] == "train", path.is_symlink())):
         status = path.stat()
@@ -146,9 +146,8 @@ def _file_reason(path: Path, wanted: str) -> str | None:
     extension = stem_and_extension(path)[1]
     if format_of(path) or (extension and extension == wanted):
         return None
-    if (
-        extension and not extension.isdecimal() and not only_mentioned(extension)
-    ):  # corpus.001 and corpus.valid are read
+    is_numbered_or_split = extension.isdecimal() or only_mentioned(extension)  # corpus.001, corpus.valid
+    if extension and not is_numbered_or_split:
         return f"unknown type .{extension}"
     with path.open("rb") as file:
         head = file.read(4096)

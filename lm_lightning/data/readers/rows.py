@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pyarrow as pa
 
 from lm_lightning.data.readers.base import TEMPLATE_FIELD, ReadOptions, unescape
 from lm_lightning.errors import UserError
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 Row = Mapping[str, Any]
 Keys = tuple[str, ...]  # the path to a value: a column, then field names and list indices
@@ -94,7 +93,9 @@ class RowFilter:
         self.rule = _choose_rule(sample, options, where)
         self.columns = self.rule.columns
         self.guessed = options.rules >= 2 and not options.named_columns and _REWRITES not in map(plain, self.columns)
-        self.has_preamble = options.rules >= 2 and options.template is None and _is_dialogue(self.rule, self.guessed)
+        is_pair = self.guessed and len(self.rule.paths) > 1
+        is_dialogue = is_pair or plain(self.rule.description) in ("messages", "conversations")
+        self.has_preamble = options.rules >= 2 and options.template is None and is_dialogue
         if self.has_preamble:
             self.columns = _preamble_columns(_names(sample), self.rule) + self.columns
         if self.guessed:
@@ -103,12 +104,6 @@ class RowFilter:
         if self.min_score is not None:
             self.score_keys = _locate(sample, [options.score_column or ""], where, "score_column")[0]
             self.columns = list(dict.fromkeys([*self.columns, self.score_keys[0]]))
-
-    @property
-    def plain_column(self) -> str | None:
-        """The column whose strings are the documents as they stand, if there is one."""
-        is_plain = len(self.columns) == len(self.rule.paths[0]) == 1 and self.rule.template is None
-        return self.columns[0] if is_plain and self.min_score is None else None
 
     def text(self, row: Row, dropped: Counter[str]) -> str | None:
         if self.min_score is not None:
@@ -128,7 +123,9 @@ class RowFilter:
             try:
                 text.encode()
             except UnicodeEncodeError as error:
-                raise BadValue(f"the text holds {text[error.start]!a}, which is half of a character") from None
+                raise BadValue(
+                    f"the text holds the lone surrogate {text[error.start]!a}, half of a character"
+                ) from None
         return text
 
     def _why_no_text(self, row: Row) -> str:
@@ -222,17 +219,12 @@ def _prose_length(name: str, value: Any) -> int:
     return len(text) if has_words and not re.fullmatch(r"\w+://\S+", text) else 0
 
 
-def _is_dialogue(rule: RowRule, guessed: bool) -> bool:
-    return (guessed and len(rule.paths) > 1) or plain(rule.description) in ("messages", "conversations")
-
-
 def _preamble_columns(row: Row, rule: RowRule) -> list[str]:
     return [key for name in _PREAMBLE if (key := _key(row, name)) and key not in rule.columns]
 
 
-def example_row(fields: "pa.Schema | pa.StructType") -> dict[str, Any]:
+def example_row(fields: pa.Schema | pa.StructType) -> dict[str, Any]:
     """A row with a value of the right type in each field, so that a schema goes through the same rules as real rows."""
-    import pyarrow as pa
 
     def example(kind: pa.DataType) -> Any:
         if pa.types.is_dictionary(kind):
@@ -251,7 +243,7 @@ def example_row(fields: "pa.Schema | pa.StructType") -> dict[str, Any]:
 
 
 def plain(name: str) -> str:
-    """Normalise a column's name, so that letter case and stray spaces do not matter."""
+    """A column's name without letter case and stray spaces, for comparing."""
     return name.strip().strip("\ufeff\u200b").casefold()
 
 
@@ -331,7 +323,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _may_hold_text(rows: Sequence[Row], keys: Keys, numbers: bool) -> bool:
-    """True if the column has text or is empty so far. Skipping an empty one would train on ids or addresses instead."""
+    """True if the column has text. An empty one counts too, or the guess would fall on ids or addresses."""
     values = [value for row in rows if (value := _follow(row, keys)) not in (None, "", [], {})]
     return not values or any(_value_text(value, keys[-1]) for value in values if numbers or not _is_number(value))
 

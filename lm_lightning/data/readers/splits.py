@@ -30,7 +30,7 @@ def split_of(relative_name: str) -> Split:
 
 
 def splits_of(relative_names: Sequence[str], rules: int = 1) -> list[Split]:
-    """The split of each file. A name counts for more when a training file of the same pattern is beside it."""
+    """The split of each file. A doubtful name is a split only if a matching training file is beside it."""
     paths = [PurePosixPath(name.lower()) for name in relative_names]
     tree = _Tree(paths, strict=rules >= 2)
     return [tree.split(path) if _WORD.search(str(path)) else "train" for path in paths]
@@ -87,7 +87,10 @@ class _Tree:
         return self._judge(path, claim, certain=kind in RECORDS) or "train"
 
     def _judge(self, path: PurePosixPath, claim: Split | None, certain: bool = False) -> Split | None:
-        """Accept or reject the split that a name claims. An everyday word must be `certain`, or beside `train`."""
+        """Return the split that a name claims, or None to reject it.
+
+        In version 2, `dev`, `eval` and `testing` count only if the claim is `certain`, or beside a `train` file.
+        """
         if _pattern(path) in self.paired:
             return mentioned(path.name)
         doubtful = self.strict and not certain and _EVERYDAY_WORDS.issuperset(_WORD.findall(path.name))

@@ -50,7 +50,7 @@ def read_table(blocks: Iterator[str], delimiter: str, columns: list[str], droppe
         delimiters, sample[0], start = [declared[1]], "\n", start[declared.end() - 1 :]
     known = frozenset(map(plain, columns)) or KNOWN_COLUMNS
     layouts = [_layout(sample, each, known, complete=len(start) < _SAMPLE) for each in dict.fromkeys(delimiters)]
-    layout = max(layouts, key=lambda layout: _merit(layout, known))
+    layout = max(layouts, key=lambda layout: _delimiter_score(layout, known))
     rows = _rows(chain([start], blocks), layout.dialect)
     if layout.header:
         dropped["title above the header"] += len(list(islice(rows, layout.header)))
@@ -78,7 +78,7 @@ def _rows(blocks: Iterator[str], dialect: _Dialect, done: int = 0) -> Iterator[_
 
     def lines() -> Iterator[str]:
         nonlocal unread
-        given = size = 0  # the items of `taken` that the csv module has had, and the length of the rest
+        given = size = 0  # how many items of `taken` the csv module has read, and the length of the others
         for block in blocks:
             # Hold back blocks that lie inside a quoted cell. The csv module would spend 4 bytes on each character,
             # and only then find that the cell is too long.
@@ -162,7 +162,7 @@ def _find_header(rows: list[_Row], known: frozenset[str]) -> int:
     return next(wide, 0)
 
 
-def _merit(layout: _Layout, known: frozenset[str]) -> tuple[bool, bool, float]:
+def _delimiter_score(layout: _Layout, known: frozenset[str]) -> tuple[bool, bool, float]:
     """Rank a delimiter: it should reveal a known column, split the header, and give rows as wide as the header."""
     if not layout.rows:
         return False, False, 0
@@ -175,10 +175,11 @@ def _names(header: _Row, rows: list[_Row], known: frozenset[str]) -> list[str]:
     """The columns' names. Refuses a header that looks like a row of data."""
     names = [cell.strip().strip('"') or f"column {index + 1}" for index, cell in enumerate(header.cells)]
     wordy = any(_NUMBER.fullmatch(name) or name[-1] in ".!?" or name.count(" ") > 3 or name[60:] for name in names)
-    recurs = any(0 < sum(map(str.__eq__, names, row.cells)) < len(names) for row in rows)  # labels repeat, names do not
+    # A cell that repeats lower in its column is a label, such as `spam`, and not a column's name.
+    recurs = any(0 < sum(map(str.__eq__, names, row.cells)) < len(names) for row in rows)
     if (wordy or recurs) and not _has_known_name(header, known):
-        remedy = "it needs a header above it that calls one column text (if it is the header, set --data.column)"
-        raise BrokenRecord(header.line, f"this row looks like data, so {remedy}")
+        remedy = "add a header that names a column `text`, or set --data.column if this is the header"
+        raise BrokenRecord(header.line, f"this row looks like data: {remedy}")
     for name, count in Counter(map(plain, names)).items():
         if count > 1 and (name in known or not _has_known_name(header, known)):
             raise BrokenRecord(header.line, f"{count} columns are called {name:.60}")

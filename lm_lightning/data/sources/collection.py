@@ -1,7 +1,8 @@
 """An opened source: its files at a fixed version, cut into parts that any process can read.
 
 A *span* is a range of one file. A *part* is the spans that make one shard: several small files, or one span of a large
-file. Reading a span yields *passages*: whole documents, or consecutive stretches of a very long one.
+file. Reading a span yields *passages*: whole documents, or consecutive sections of a very long one. A *band* is a set
+of files whose parts are shuffled together.
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +27,7 @@ WHOLE_CHARS = 2**22
 
 @dataclass(frozen=True)
 class Span:
-    """A range of a file. `start` and `stop` count row groups in Parquet, record batches in Arrow, and otherwise bytes.
+    """A range of a file. `start` and `stop` count row groups in Parquet and Arrow, and otherwise bytes.
 
     In a `sequential` span they count Parquet rows or characters of text. Such a span can be reached only by decoding
     the file up to it, so the spans of that file are read in order.
@@ -80,10 +81,7 @@ class Collection(ABC):
 
     @abstractmethod
     def bands(self, rng: np.random.Generator) -> Sequence[Sequence[str]]:
-        """Divide the training files into bands: sets of files whose parts are shuffled together.
-
-        A stream has small bands, because finding a file's parts takes a request.
-        """
+        """Divide the training files into bands. A stream's are small: finding a file's parts takes a request."""
 
     @abstractmethod
     def parts(self, band: Sequence[str]) -> list[Part]: ...

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import Any, BinaryIO, cast
+from typing import Any
 
 import numpy as np
+from huggingface_hub import is_offline_mode
 
 from lm_lightning.data import readers
 from lm_lightning.data.background import map_ahead, progress
@@ -74,19 +75,20 @@ class HubFiles(Collection):
         prose = kind not in RECORDS and self.options.delimiter is None
         return [Span(file, start, stop, size, prose, version, sequential) for start, stop, size in ranges]
 
-    def open(self, file: str) -> BinaryIO:
-        remote = self._remote(file)
-        return cast(BinaryIO, remote if format_of(file) == "parquet" else io.BufferedReader(remote))
+    def open(self, file: str) -> Any:
+        remote = RemoteFile(self.client, self.cache, self.version, file, self._sizes[file])
+        if format_of(file) != "parquet":
+            return io.BufferedReader(remote)
+        remote.preload_footer()
+        return remote
 
     def read(self, span: Span, dropped: Counter[str]) -> Iterator[Passage]:
         where = f"{self.where}/{span.file}"
         if span.sequential:
             yield from self._sequential_reader(span.file).read(span, dropped)
         elif format_of(span.file) == "parquet":
-            remote, groups = self._remote(span.file), range(span.start, span.stop)
-            yield from columnar.read_parquet(
-                cast(BinaryIO, remote), groups, self.options, dropped, where, remote.preload
-            )
+            remote, groups = self.open(span.file), range(span.start, span.stop)
+            yield from filter(None, columnar.read_groups(remote, where, groups, self.options, dropped, remote.preload))
         else:
             yield from readers.read_stream(self.open(span.file), where, self.options, dropped)
 
@@ -119,14 +121,9 @@ class HubFiles(Collection):
 
     def _commit(self) -> str:
         """Resolve the revision to a commit. With HF_HUB_OFFLINE, use the commit that it last resolved to."""
-        from huggingface_hub import is_offline_mode
-
         revision = self.source.revision
-        if (
-            revision
-            and re.fullmatch("[0-9a-f]{40}", revision)
-            and self.cache.recall("hub", self._listing_key(revision))
-        ):
+        is_commit = re.fullmatch("[0-9a-f]{40}", revision or "")
+        if revision and is_commit and self.cache.recall("hub", self._listing_key(revision)):
             return revision
         key = digest(self.where, revision)
         known = self.cache.recall("revisions", key)
@@ -137,10 +134,8 @@ class HubFiles(Collection):
         except Refused as error:
             if error.code == "GatedRepo" or error.status == 403:
                 raise
-            require(
-                error.code != "RevisionNotFound",
-                f"{self.where} has no revision {revision}: give a branch, tag or commit",
-            )
+            if error.code == "RevisionNotFound":
+                raise UserError(f"{self.where} has no revision {revision}: give a branch, tag or commit") from None
             similar = ", ".join(self.client.similar())
             raise UserError(
                 f"{self.where} is neither a local path nor a dataset on the Hub: check the name. If it is private, "
@@ -188,24 +183,20 @@ class HubFiles(Collection):
     def _is_large(self, text_bytes: int) -> bool:
         return self.rules >= 2 and self.cuts_large_files and text_bytes > LARGE_PARTS * PART_BYTES
 
-    def _remote(self, file: str) -> RemoteFile:
-        remote = RemoteFile(self.client, self.cache, self.version, file, self._sizes[file])
-        if format_of(file) == "parquet":
-            remote.preload_footer()
-        return remote
-
     def _footer(self, file: str) -> dict[str, Any]:
-        """Summarise a Parquet footer: the text columns, the spans and, for sequential spans, their entries."""
+        """Summarise a Parquet footer: the text columns, the spans and, if those are sequential, the `entries`."""
 
         def summarise() -> dict[str, Any]:
-            rows, groups = columnar.survey_parquet(self.open(file), self.options, f"{self.where}/{file}")
-            sizes = [group.text_bytes if self.rules >= 2 else group.all_bytes for group in groups]
+            where = f"{self.where}/{file}"
+            with columnar.open_table(self.open(file), where) as table:
+                rule, groups = columnar.row_filter(table, self.options, where).rule, table.groups
+            sizes = list(table.sizes(rule.columns)) if self.rules >= 2 else [group.total_byte_size for group in groups]
             if not self._is_large(max(sizes, default=0)):
-                return {"columns": rows.rule.description, "ranges": columnar.pack_groups(sizes, PART_BYTES)}
-            *entries, total = accumulate((group.rows for group in groups), initial=0)
+                return {"columns": rule.description, "ranges": columnar.pack_groups(sizes, PART_BYTES)}
+            *entries, total = accumulate((group.num_rows for group in groups), initial=0)  # each group's first row
             step = max(1, total * PART_BYTES // sum(sizes))
             ranges = [(start, stop, PART_BYTES) for start, stop in pairwise([*range(0, total, step), total])]
-            return {"columns": rows.rule.description, "ranges": ranges, "entries": entries}
+            return {"columns": rule.description, "ranges": ranges, "entries": entries}
 
         settings = self.options.column if self.rules == 1 else self.settings
         return self.cache.remember("footers", digest(self.where, self.version, file, settings, PART_BYTES), summarise)
@@ -220,9 +211,8 @@ class HubFiles(Collection):
         def decode(entry: int, dropped: Counter[str]) -> Iterator[tuple[int, Passage | None]]:
             if is_parquet:
                 groups = range(entries.index(entry), len(entries))
-                return (
-                    (1, row) for row in columnar.parquet_rows(self.open(file), groups, self.options, dropped, where)
-                )
+                rows = columnar.read_groups(self.open(file), where, groups, self.options, dropped)
+                return ((1, row) for row in rows)
             passages = readers.read_stream(self.open(file), where, self.options, dropped)
             return ((len(passage.text), passage) for passage in passages)
 

@@ -15,6 +15,10 @@ from json import JSONDecodeError
 from threading import Lock
 from typing import Any, TypeVar
 
+from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers
+
 from lm_lightning.data.background import SourceUnavailable, sleep, start, wait, work_done
 from lm_lightning.errors import UserError
 
@@ -51,8 +55,6 @@ class HubClient:
     """Reads one dataset repository. Threads may share a client."""
 
     def __init__(self, repo: str, retry_seconds: float) -> None:
-        from huggingface_hub import HfApi, constants
-
         self.repo, self.retry_seconds = repo, retry_seconds
         self.api = HfApi(os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/"))
         self._signed: dict[str, str] = {}  # where each /resolve/ address redirected to
@@ -80,8 +82,7 @@ class HubClient:
             return []
 
     def sizes(self, commit: str, folder: str) -> dict[str, int]:
-        """Return the size of each file below a folder."""
-        from huggingface_hub import RepoFile
+        """Return the size of each file below a folder, which need not exist."""
 
         def ask() -> dict[str, int]:
             tree = self.api.list_repo_tree(self.repo, folder, recursive=True, revision=commit, repo_type="dataset")
@@ -90,16 +91,16 @@ class HubClient:
                 sizes |= {entry.path: entry.size for entry in page if isinstance(entry, RepoFile)}
             return sizes
 
-        return self._retrying(ask)
+        return self._unless_missing(ask, {})
 
     def download(self, commit: str, path: str) -> bytes:
-        """Return a whole small file."""
+        """Return a whole small file, or no bytes if it does not exist."""
 
         def ask() -> bytes:
             with closing(self._get(commit, path, {})) as reply:
                 return reply.read()
 
-        return self._retrying(ask)
+        return self._unless_missing(ask, b"")
 
     def read_range(self, commit: str, path: str, offset: int, size: int) -> bytes:
         """Return exactly `size` bytes of a file. After a broken connection, only the rest is requested."""
@@ -122,14 +123,19 @@ class HubClient:
         self._retrying(ask, received=data.__len__)
         return bytes(data)
 
+    def _unless_missing(self, ask: Callable[[], T], default: T) -> T:
+        try:
+            return self._retrying(ask)
+        except Refused as error:
+            if error.code != "EntryNotFound":
+                raise
+            return default
+
     def _get(self, commit: str, path: str, headers: dict[str, str]) -> Any:
         """Start a download. `/resolve/` redirects to a signed address, which is reused until it expires."""
-        from huggingface_hub import hf_hub_url
-        from huggingface_hub.errors import HfHubHTTPError
-
         url = hf_hub_url(self.repo, path, repo_type="dataset", revision=commit, endpoint=self.api.endpoint)
         while True:
-            with self._resolving[url]:  # of the threads that need an address, only one asks for it
+            with self._resolving[url]:  # only one thread asks for each address
                 if not (signed := self._signed.get(url)):
                     if (delay := self._limited_until - time.monotonic()) > 0:
                         raise _rate_limited(delay)
@@ -146,9 +152,6 @@ class HubClient:
                     self._signed.pop(url, None)
 
     def _send(self, url: str, headers: dict[str, str]) -> Any:
-        from huggingface_hub import get_session
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
-
         if self._is_hub(url):  # the token never goes to the storage host
             headers = build_hf_headers() | headers
         session = get_session()
@@ -164,9 +167,6 @@ class HubClient:
 
     def _attempt(self, ask: Callable[[], T]) -> T:
         """Make one request, and sort its errors into temporary and permanent ones."""
-        from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
-        from huggingface_hub.utils import httpx, parse_ratelimit_headers
-
         try:
             return ask()
         except OfflineModeIsEnabled:
@@ -194,8 +194,6 @@ class HubClient:
 
     def _retrying(self, ask: Callable[[], T], *, starting: bool = False, received: Callable[[], int] = int) -> T:
         """Repeat a request until it succeeds, or until `received()` has not grown for `retry_seconds`."""
-        from huggingface_hub.utils import httpx
-
         since, backoff, had = None, FIRST_WAIT, received()
         while True:
             try:
@@ -226,8 +224,6 @@ class HubClient:
 
 
 def _rate_limited(delay: float) -> _Temporary:
-    from huggingface_hub.utils import build_hf_headers
-
     if "authorization" in build_hf_headers():
         advice = "the limit is shared by all runs that use this HF_TOKEN, so wait for it to reset"
     else:
@@ -236,5 +232,5 @@ def _rate_limited(delay: float) -> _Temporary:
 
 
 def _next_page(entries: Iterable[T]) -> list[T]:
-    """Read on in one of `HfApi`'s listings. They fetch 1,000 entries per request, and set no timeout."""
+    """Take the next request's 1,000 entries from an `HfApi` listing, with the timeout that the library lacks."""
     return start(lambda: list(islice(entries, 1000)), detached=True).result(3 * TIMEOUT)

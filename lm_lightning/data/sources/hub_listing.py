@@ -7,15 +7,16 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
+from fsspec.utils import glob_translate
+from huggingface_hub import DatasetCard
 
-from lm_lightning.data import readers
 from lm_lightning.data.background import map_ahead
 from lm_lightning.data.readers.formats import RECORDS, format_of
-from lm_lightning.data.sources.hub_client import HubClient, Refused
+from lm_lightning.data.readers.splits import mentioned, splits_of
+from lm_lightning.data.sources.hub_client import HubClient
 from lm_lightning.errors import UserError, require
 
 METADATA = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|valid(ation)?|val|dev|eval|test)(?![a-z])", re.IGNORECASE)
 
 Sizes = dict[str, int]
 
@@ -43,38 +44,33 @@ def first_names(names: list[str]) -> str:
 def _card_configs(client: HubClient, commit: str) -> tuple[dict[Any, Any], str | None]:
     """Return the configs that the dataset's card declares, and the name of the default one."""
     from datasets.utils.metadata import MetadataConfigs
-    from huggingface_hub import DatasetCard
 
+    if not (text := client.download(commit, "README.md")):
+        return {}, None
     try:
-        card = DatasetCard(client.download(commit, "README.md").decode(), ignore_metadata_errors=True)
+        card = DatasetCard(text.decode(), ignore_metadata_errors=True)
         configs = MetadataConfigs.from_dataset_card_data(card.data)
         return configs, configs.get_default_config_name()
-    except Refused as error:
-        if error.code != "EntryNotFound":
-            raise
-        return {}, None
     except (ValueError, yaml.YAMLError) as error:
         reason = " ".join(str(error).split())[:150]
         raise UserError(f"The card of {client.repo} is faulty ({reason}): try another revision") from None
 
 
 def _list_without_card(client: HubClient, commit: str, config: str | None, rules: int) -> dict[str, Sizes]:
-    """A config is a folder here, as in the Hub's Parquet conversions: `en/train/0000.parquet`. `default` is all."""
+    """Treat each folder as a config, as in `en/train/0000.parquet`. The config `default` means all folders."""
     # Under rules 1, `default` is the whole repository even if it has a folder of that name.
     is_folder = config != "default" or rules >= 2
     if config and is_folder and (sizes := _data_files(client, commit, config)):
         return _split_by_name(sizes, config)
     sizes = _data_files(client, commit, "")
     paths = [file.split("/", 1) for file in sizes if "/" in file]
-    folders = sorted({folder for folder, _ in paths if not _SPLIT_WORD.search(folder)})
+    folders = sorted({folder for folder, _ in paths if not mentioned(folder)})
     choices = first_names(folders or ["default"])
     require(config in (None, "default"), f"{client.repo} has no config {config}: set config to one of {choices}")
     if config is None and rules >= 2 and len(folders) > 1:
-        with_splits = {folder for folder, rest in paths if _SPLIT_WORD.search(rest)}.intersection(folders)
+        with_splits = {folder for folder, rest in paths if mentioned(rest)}.intersection(folders)
         if "default" in with_splits:
-            return _split_by_name(
-                {file: size for file, size in sizes.items() if file.startswith("default/")}, "default"
-            )
+            return _split_by_name(_data_files(client, commit, "default"), "default")
         require(
             len(with_splits) < 2,
             f"{client.repo} has one folder per config: set config to one of {choices}, or to default for all of them",
@@ -84,7 +80,7 @@ def _list_without_card(client: HubClient, commit: str, config: str | None, rules
 
 def _data_files(client: HubClient, commit: str, folder: str) -> Sizes:
     """List the tables below a folder, or its text files if it has no tables."""
-    sizes = _sizes_below(client, commit, folder)
+    sizes = client.sizes(commit, folder)
     has_tables = any(format_of(file) in RECORDS for file in sizes if PurePosixPath(file).name not in METADATA)
     wanted = RECORDS if has_tables else ("text",)
     return {file: size for file, size in sizes.items() if format_of(file) in wanted}
@@ -93,34 +89,22 @@ def _data_files(client: HubClient, commit: str, folder: str) -> Sizes:
 def _split_by_name(sizes: Sizes, folder: str) -> dict[str, Sizes]:
     splits: dict[str, Sizes] = {}
     names = [file.removeprefix(folder).lstrip("/") for file in sizes]
-    for file, split in zip(sizes, readers.splits_of(names), strict=True):
+    for file, split in zip(sizes, splits_of(names), strict=True):
         splits.setdefault(split, {})[file] = sizes[file]
     return splits
 
 
 def _match_patterns(client: HubClient, commit: str, folder: str, patterns: dict[str, Any]) -> dict[str, Sizes]:
     """Resolve the card's globs. `datasets` would list the repository again for every glob."""
-    from fsspec.utils import glob_translate
-
     paths = {split: [PurePosixPath(folder, each) for each in globs] for split, globs in patterns.items()}
-    roots = {_fixed_folder(path) for split in paths for path in paths[split]}
+    roots = {PurePosixPath(*takewhile(_is_literal, path.parts[:-1])) for split in paths for path in paths[split]}
     outermost = sorted("/".join(root.parts) for root in roots if roots.isdisjoint(root.parents))
     sizes: Sizes = {}
-    for found in map_ahead(lambda root: _sizes_below(client, commit, root), outermost, 8):
+    for found in map_ahead(lambda root: client.sizes(commit, root), outermost, 8):
         sizes |= found
     regexes = {split: re.compile("|".join(glob_translate(str(path)) for path in paths[split])) for split in paths}
     return {split: {f: size for f, size in sizes.items() if regex.match(f)} for split, regex in regexes.items()}
 
 
-def _fixed_folder(pattern: PurePosixPath) -> PurePosixPath:
-    """The folders of a glob that come before its first wildcard."""
-    return PurePosixPath(*takewhile(lambda name: not glob.has_magic(name), pattern.parts[:-1]))
-
-
-def _sizes_below(client: HubClient, commit: str, folder: str) -> Sizes:
-    try:
-        return client.sizes(commit, folder)
-    except Refused as error:
-        if error.code != "EntryNotFound":
-            raise
-        return {}
+def _is_literal(name: str) -> bool:
+    return not glob.has_magic(name)

@@ -65,7 +65,7 @@ class RemoteFile(io.RawIOBase):
         self._preloaded.append((offset, data))
 
     def preload(self, ranges: Iterable[range]) -> None:
-        """Download exactly these ranges, in a few parallel requests. Too much to hold in memory is left to blocks."""
+        """Download these ranges in a few parallel requests, unless they are too large to hold in memory."""
         merged: list[range] = []
         for each in sorted(ranges, key=lambda each: each.start):
             if merged and each.start - merged[-1].stop <= GAP_BYTES:
@@ -84,7 +84,7 @@ class RemoteFile(io.RawIOBase):
         return next(((offset, data) for offset, data in held if offset <= position < offset + len(data)), None)
 
     def _read_block(self, index: int) -> tuple[int, bytes]:
-        """Read a block, and start to download the following ones: none at first, and more the longer reading lasts."""
+        """Read a block, and download ahead. The read-ahead starts at zero and grows, so short reads fetch little."""
         ahead = min(PARALLEL_REQUESTS, self._blocks_read // 4)
         self._blocks_read += 1
         for following in range(index + 1, index + 1 + ahead):
@@ -110,8 +110,8 @@ class SequentialReader:
     Args:
         spans: All spans of the file, in order.
         entries: The positions at which decoding can start: 0, and the first row of each row group.
-        decode: Given an entry, yields each row or passage from there on, after its length in the units of the spans.
-            It counts the rows that it leaves out.
+        decode: Given an entry, yields (length, passage) from there on. Lengths are in the spans' units. A row that is
+            left out has None as its passage, and is counted.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class SequentialReader:
         self._position = 0
 
     def read(self, span: Span, dropped: Counter[str]) -> list[Passage]:
-        """Return a span's text. Threads may ask in any order: the one that decodes also serves those that wait."""
+        """Return a span's text. Threads may ask in any order. Whichever decodes a span hands it over."""
         result: Future[tuple[list[Passage], Counter[str]]] = Future()
         self._waiting[result] = span
         try:

@@ -35,10 +35,8 @@ class LocalFiles(Collection):
         self._stamps: dict[str, tuple[int, ...]] = {}
         self._versions = {file: self._version_of(file) for split in _SPLITS for file in self.files[split]}
         held_out = {self._versions[file] for file in self.files["validation"] + self.files["test"]}
-        train = self.files["train"]
-        self.passed_over += [
-            (file, "held out, or a copy of such a file") for file in train if self._versions[file] in held_out
-        ]
+        train, reason = self.files["train"], "held out, or a copy of such a file"
+        self.passed_over += [(file, reason) for file in train if self._versions[file] in held_out]
         self.files["train"] = [file for file in train if self._versions[file] not in held_out]
         self.version = digest({split: [self._versions[file] for file in self.files[split]] for split in _SPLITS})
 
@@ -69,13 +67,11 @@ class LocalFiles(Collection):
     def notices(self) -> list[str]:
         listing, notices = self._listing, []
         texts = [file for file in self._versions if format_of(file) not in RECORDS]
-        markers = ((file, marker) for file in texts[:CHECKED_FILES] if (marker := files.marker_in(file, self.options)))
-        if found := next(markers, None):
-            notices.append(
-                "{} holds {}, which is read as plain text. On a line of its own, it would end a document.".format(
-                    *found
-                )
-            )
+        for file in texts[:CHECKED_FILES]:
+            if marker := files.marker_in(file, self.options):
+                remedy = "On a line of its own, it would end a document."
+                notices.append(f"{file} holds {marker}, which is read as plain text. {remedy}")
+                break
         names = [path.relative_to(listing.root).as_posix() for path in listing.train]
         doubtful = [name for name, split in zip(names, splits_of(names), strict=True) if split != "train"]
         if doubtful and len(self._versions) > 1:
@@ -144,7 +140,7 @@ def _find(path: str, source: Source, rules: int) -> Listing:
     listing = find_files(path, rules)
     if not source.exclude or Path(os.path.expanduser(path)).is_file():  # noqa: PTH111 (pathlib's version can raise)
         return listing
-    # A shell completes `notes/urls.csv`, which starts above the source's folder.
+    # A glob may also be relative to the working directory, as shell completion writes it: `notes/urls.csv`.
     typed = [os.path.abspath(os.path.expanduser(each)) for each in source.exclude_globs if "/" in each]  # noqa: PTH100, PTH111
     for split in _SPLITS:
         kept = []

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lm_lightning.data.readers import ReadOptions, read_stream
-from lm_lightning.data.readers.columnar import read_parquet
+from lm_lightning.data.readers.columnar import read_groups
 from lm_lightning.data.readers.files import split_file
 from lm_lightning.errors import UserError
 from tests.data.readers.reading import Remote, documents, write
@@ -24,15 +24,13 @@ def save(path, table, rows=10):
     return path
 
 
-def read_remote(file, name, groups=range(10)):
-    if name.endswith(".parquet"):
-        return [passage.text for passage in read_parquet(file, groups, ReadOptions(), Counter(), name)]
+def read_remote(file, name):
     return [passage.text for passage in read_stream(file, name, ReadOptions(), Counter())]
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int32(), pa.string()), pa.binary()])
-def test_the_fast_path_and_the_general_one_give_every_row_once(tmp_path, name, kind):
+def test_every_type_of_text_column_gives_every_row_once(tmp_path, name, kind):
     column = pa.array([None, " \n", *TEXTS]).cast(kind)
     path = save(tmp_path / name, pa.table({"url": ["u"] * 102, "text": column, "score": [1] * 102}))
     assert len(split_file(path, ReadOptions(), 1)) == 11
@@ -46,7 +44,8 @@ def test_only_the_needed_columns_and_row_groups_are_fetched(tmp_path):
     pages = [random.Random(n).randbytes(5000).hex() for n in range(100)]
     table = pa.table({"text": pages, "rollout_results": [[{"text": text}] for text in TEXTS]})
     file = Remote(save(tmp_path / "a.parquet", table).read_bytes())
-    assert read_remote(file, "a.parquet", [7, 2]) == TEXTS[70:80] + TEXTS[20:30]
+    passages = read_groups(file, "a.parquet", range(6, 8), ReadOptions(), Counter())
+    assert [passage.text for passage in passages] == TEXTS[60:80]
     assert file.count < 100_000 < len(file.getvalue()) / 5
     assert not file.closed
 
