@@ -55,8 +55,8 @@ def convert(model_pt: str | Path, vocab_map_pt: str | Path, *, add_bytes: bool =
         "give the two files that one run of the script wrote",
     )
     if add_bytes:
-        tokenizer = with_bytes(tokenizer)
-        weights = grown(weights, tokenizer.vocab_size)
+        tokenizer = ReducedTokenizer(tokenizer.base, tokenizer.used_tokens)
+        weights = _with_new_ids(weights, tokenizer.vocab_size)
         model = GCLM(**_sizes(weights))
         model.load_weights(weights, model_pt)
         model.tokenizer = tokenizer
@@ -73,22 +73,16 @@ def with_byte_tokens(checkpoint: dict[str, Any]) -> dict[str, Any]:
     settings = description["settings"] | {"vocab_size": tokenizer.vocab_size}
     return checkpoint | {
         storage.KEY: description | {"tokenizer": tokenizer.state(), "settings": settings},
-        "state_dict": grown(checkpoint["state_dict"], tokenizer.vocab_size),
+        "state_dict": _with_new_ids(checkpoint["state_dict"], tokenizer.vocab_size),
     }
 
 
-def with_bytes(tokenizer: ReducedTokenizer) -> ReducedTokenizer:
-    return ReducedTokenizer(tokenizer.base, tokenizer.used_tokens)
-
-
-def grown(weights: dict[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
+def _with_new_ids(weights: dict[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
     """Add rows for new ids. Each gets the mean row, and a bias that keeps their total probability under 1%."""
-    known = len(weights["head.bias"])
+    weights, known = dict(weights), len(weights["head.bias"])
     for name in "embedding.weight", "head.weight", "head.bias":
         rows = weights[name].float()
-        weights = weights | {
-            name: torch.cat([rows, rows.mean(0, keepdim=True).repeat_interleave(vocab_size - known, 0)])
-        }
+        weights[name] = torch.cat([rows, rows.mean(0, keepdim=True).repeat_interleave(vocab_size - known, 0)])
     weights["head.bias"][known:] -= math.log(100 * 256 / known + 1)
     return weights
 

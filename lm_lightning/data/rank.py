@@ -21,7 +21,7 @@ def stack(windows: Sequence[Arrays]) -> Arrays:
 
 @dataclass(frozen=True)
 class Rank:
-    """This process, among those that share each step."""
+    """This process's index among the data-parallel ranks, and its device."""
 
     index: int = 0
     count: int = 1
@@ -36,7 +36,7 @@ class Rank:
         return cls(trainer.global_rank, trainer.world_size, device.type == "cuda", device.index or 0)
 
     def rows(self, size: int) -> slice:
-        """This rank's part of the windows that all ranks take together, `size` each."""
+        """This rank's rows of a global batch, in which each rank has `size` windows."""
         return slice(self.index * size, (self.index + 1) * size)
 
     def batch(self, arrays: Arrays) -> Batch:

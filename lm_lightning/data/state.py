@@ -17,7 +17,7 @@ from lm_lightning.data.text import CorpusText
 from lm_lightning.errors import require
 
 RULES = 2
-"""The version of the data rules that new runs follow. A state's version is the rules that its run started with."""
+"""The version of the data rules that new runs follow. A saved state has the version that its run started with."""
 RULES_VARIABLE = "LM_LIGHTNING_DATA_RULES"
 """Overrides RULES. `compare` sets it, so that runs added to a stored comparison get the same data as its others."""
 ADVICE = "restore it to resume, or start a new run with another --run_dir"

@@ -35,17 +35,17 @@ def _describe(order: Order, held_out: HeldOut, budget: float | None) -> dict[str
     collection, tokenizer = order.collection, order.store.tokenizer
     counts, length = Counts(), 0
     samples: list[str] = []
-    for shard, run, _ in _surveyed(order):
-        counts += _counts(order, shard, run)
-        length += len(run)
-        starts = [start for start in [0, *shard.ends[:SAMPLES].tolist()] if start < len(run)]
-        for start, end in zip(starts[: SAMPLES - len(samples)], [*starts[1:], len(run)], strict=False):
-            samples.append(tokenizer.decode(run[start : min(end, start + SAMPLE_TOKENS)]))
+    for shard, ids, _ in _surveyed(order):
+        counts += _counts(order, shard, ids)
+        length += len(ids)
+        starts = [start for start in [0, *shard.ends[:SAMPLES].tolist()] if start < len(ids)]
+        for start, end in zip(starts[: SAMPLES - len(samples)], [*starts[1:], len(ids)], strict=False):
+            samples.append(tokenizer.decode(ids[start : min(end, start + SAMPLE_TOKENS)]))
     batches = (tokenizer.encode_batch([passage.text for passage in batch]) for batch in in_batches(held_out.passages()))
     validation = Counts(
         documents=held_out.count,
         bytes=held_out.bytes,
-        tokens=sum(len(ids) for batch in batches for ids in batch),
+        tokens=sum(len(each) for batch in batches for each in batch),
         dropped=Counter() if held_out.carved else Counter(held_out.dropped),
     )
     if not collection.streamed:  # the totals include the validation text, and a text that was cut in two counts once
@@ -82,11 +82,11 @@ def _surveyed(order: Order) -> Iterable[tuple[Shard, NDArray, Cursor]]:
     return tqdm(_on_all_cores(order).shards(Cursor()), "Counting", total, leave=False, unit="shard", delay=1)
 
 
-def _counts(order: Order, shard: Shard, run: NDArray) -> Counts:
-    if len(run) == len(shard.tokens):
+def _counts(order: Order, shard: Shard, ids: NDArray) -> Counts:
+    if len(ids) == len(shard.tokens):
         return shard.counts
-    text = run[~np.isin(run, [*order.store.before, *order.store.after])]  # `max_tokens` or `max_documents` cut it
-    documents = int(np.searchsorted(shard.ends, len(run))) + 1
+    text = ids[~np.isin(ids, [*order.store.before, *order.store.after])]  # `max_tokens` or `max_documents` cut it
+    documents = int(np.searchsorted(shard.ends, len(ids))) + 1
     size = int(order.store.tokenizer.byte_lengths[text].sum())
     return replace(shard.counts, documents=documents, bytes=size, tokens=len(text))
 
@@ -117,7 +117,7 @@ def _build(order: Order, name: str, tokens: float | None) -> int:
         bar = tqdm(desc=name, total=len(list(order.collection.all_parts())), unit="shard")
     windows = tokens / order.seq_len + 1 if tokens else math.inf
     with bar:
-        return order.seq_len * order.build(windows, lambda run: bar.update(len(run) if bar.unit == "token" else 1))
+        return order.seq_len * order.build(windows, lambda ids: bar.update(len(ids) if bar.unit == "token" else 1))
 
 
 def _on_all_cores(order: Order) -> Order:

@@ -6,17 +6,16 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import tokenizers
+from tiktoken import Encoding
 
 from lm_lightning.errors import require
 from lm_lightning.tokenization.base import MAX_VOCAB_SIZE, STATE_VERSION, Ids, Tokenizer, utf8
 from lm_lightning.tokenization.byte_level import BYTE_OF_CHAR, byte_level_table, pre_tokenizer, transformers_bpe
 from lm_lightning.tokenization.subword import SubwordTokenizer
-
-if TYPE_CHECKING:
-    from tiktoken import Encoding
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +27,8 @@ MARKS_PATTERN = (
 DIVIDER = "\U0010ffff"
 """A Unicode noncharacter. Texts are joined with it, so that one call encodes many."""
 MAX_TOKEN_BYTES = 64
-TRAINING_PIECE = re.compile(r".{1,1000}(?:\Z|(?<=\S)(?=\s))|.{1,1000}", re.DOTALL)
-"""The trainer's time is quadratic in a word's length. So it gets short pieces, cut at a word's end if possible."""
+TRAINING_CHUNK = re.compile(r".{1,1000}(?:\Z|(?<=\S)(?=\s))|.{1,1000}", re.DOTALL)
+"""The trainer's time is quadratic in a word's length. So it gets short chunks, cut at a word's end if possible."""
 
 
 class RankTokenizer(SubwordTokenizer):
@@ -67,30 +66,27 @@ class RankTokenizer(SubwordTokenizer):
 
     @cached_property
     def as_transformers(self) -> Any:
-        if self.pattern not in (GPT2_PATTERN, MARKS_PATTERN):  # its regex engine reads tiktoken's others differently
+        if self.pattern not in (GPT2_PATTERN, MARKS_PATTERN):  # `tokenizers` matches other patterns differently
             return None
         return transformers_bpe(self, None if self.pattern == GPT2_PATTERN else self.pattern)
 
     @cached_property
-    def _encoding(self) -> "Encoding":
-        from tiktoken import Encoding
-
+    def _encoding(self) -> Encoding:
         ranks = {token: rank for rank, token in enumerate(self.tokens) if token}
-        return Encoding(
-            self.name, pat_str=self.pattern, mergeable_ranks=ranks, special_tokens={DIVIDER: self.vocab_size}
-        )
+        special = {DIVIDER: self.vocab_size}
+        return Encoding(self.name, pat_str=self.pattern, mergeable_ranks=ranks, special_tokens=special)
 
-    def _encode_pieces(self, pieces: list[str], continued: bool) -> list[Ids]:
-        joined = DIVIDER.join(pieces)
+    def _encode_chunks(self, chunks: list[str], continued: bool) -> list[Ids]:
+        joined = DIVIDER.join(chunks)
         try:
             ids = self._encoding.encode_to_numpy(joined, allowed_special={DIVIDER}, disallowed_special=()).copy()
         except UnicodeEncodeError:
-            for piece in pieces:
-                utf8(piece)
+            for chunk in chunks:
+                utf8(chunk)
             raise
         dividers = np.flatnonzero(ids == self.vocab_size).tolist()
-        if len(dividers) >= len(pieces):  # a text contains the divider
-            return [np.array(self._encoding.encode_ordinary(piece), dtype=np.uint32) for piece in pieces]
+        if len(dividers) >= len(chunks):  # a text contains the divider
+            return [np.array(self._encoding.encode_ordinary(chunk), dtype=np.uint32) for chunk in chunks]
         return [ids[start + 1 : end] for start, end in pairwise([-1, *dividers, len(ids)])]
 
 
@@ -99,18 +95,16 @@ def train_bpe(texts: Iterable[str], vocab_size: int, *, keep_marks: bool = True)
 
     Merges stay within words. `keep_marks=False` uses GPT-2's words, which end at every combining mark.
     """
-    import tokenizers
-
     require(
         256 < vocab_size <= MAX_VOCAB_SIZE,
         f"--data.tokenizer bpe:{vocab_size} is out of range: the size must be from 257 (the bytes and a separator) "
         f"to {MAX_VOCAB_SIZE}",
     )
 
-    def pieces() -> Iterator[str]:
+    def chunks() -> Iterator[str]:
         for text in texts:
             utf8(text)
-            yield from TRAINING_PIECE.findall(text)
+            yield from TRAINING_CHUNK.findall(text)
 
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = pre_tokenizer(MARKS_PATTERN if keep_marks else None)
@@ -120,7 +114,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int, *, keep_marks: bool = True)
         max_token_length=MAX_TOKEN_BYTES,
         show_progress=False,
     )
-    backend.train_from_iterator(pieces(), trainer)
+    backend.train_from_iterator(chunks(), trainer)
     tokens = [*byte_level_table(backend.get_vocab()), b""]
     if len(tokens) < vocab_size:
         log.info(f"The text has only enough distinct words for {len(tokens):,} of the {vocab_size:,} tokens asked for")

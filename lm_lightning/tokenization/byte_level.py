@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import tokenizers
+from tokenizers import Regex, pre_tokenizers
+
 from lm_lightning.tokenization.base import END_OF_TEXT, Tokenizer
 
 # Visible Latin-1 bytes stand for themselves. The others take the characters from U+0100 on, in order.
@@ -23,8 +26,6 @@ def byte_level_table(vocab: dict[str, int]) -> list[bytes]:
 
 def pre_tokenizer(pattern: str | None) -> Any:
     """Split text into words and write them in this notation. With no pattern, use the library's, which is GPT-2's."""
-    from tokenizers import Regex, pre_tokenizers
-
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern is None)
     if pattern is None:
         return to_bytes
@@ -33,7 +34,6 @@ def pre_tokenizer(pattern: str | None) -> Any:
 
 def transformers_bpe(tokenizer: Tokenizer, pattern: str | None) -> Any:
     """Build a `transformers` tokenizer that merges as tiktoken does: any two neighbours that form a token."""
-    import tokenizers
     from transformers import PreTrainedTokenizerFast
 
     vocab = {printed(data): token for token in range(tokenizer.vocab_size) if (data := tokenizer.token_bytes(token))}

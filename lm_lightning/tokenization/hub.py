@@ -3,6 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub as hub
+from huggingface_hub import errors
+
 from lm_lightning.errors import UserError
 
 ADVICE = {
@@ -13,9 +16,6 @@ ADVICE = {
 
 def hub_file(repo: str, filename: str, what: str = "tokenizer") -> Path | None:
     """Return the local copy of a file, or None if the repository has no such file. A cached file needs no network."""
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
     try:
         if cached := hub.try_to_load_from_cache(repo, filename):
             return Path(cached) if isinstance(cached, str) else None  # the cache also records missing files

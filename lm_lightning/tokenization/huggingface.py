@@ -6,16 +6,15 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import tokenizers
 
 from lm_lightning.errors import UserError, require
 from lm_lightning.tokenization.auto import load_archive
 from lm_lightning.tokenization.base import MAX_VOCAB_SIZE, STATE_VERSION, Ids, utf8
 from lm_lightning.tokenization.byte_level import BYTE_OF_CHAR
 from lm_lightning.tokenization.subword import SubwordTokenizer
-
-if TYPE_CHECKING:
-    import tokenizers
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +68,6 @@ class HuggingFaceTokenizer(SubwordTokenizer):
 
     @cached_property
     def as_transformers(self) -> Any:
-        import tokenizers
         from transformers import PreTrainedTokenizerFast
 
         if self.archive:
@@ -84,10 +82,10 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         start = text[:1] if text.startswith(" ") else "a" * bool(text)
         return int(self._spell(self._backend.encode(start).ids) == b" " + start.encode())
 
-    def _encode_pieces(self, pieces: list[str], continued: bool) -> list[Ids]:
-        originals = [utf8(piece) for piece in pieces]
+    def _encode_chunks(self, chunks: list[str], continued: bool) -> list[Ids]:
+        originals = [utf8(chunk) for chunk in chunks]
         backend = self._continuing_backend if continued else self._backend
-        encoded = [encoding.ids for encoding in backend.encode_batch_fast(pieces, add_special_tokens=False)]
+        encoded = [encoding.ids for encoding in backend.encode_batch_fast(chunks, add_special_tokens=False)]
         arrays = [self._checked(ids) for ids in encoded]
         for original, ids in zip(originals, encoded, strict=True):
             if (spelled := self._spell(ids)) != original and spelled != b" " + original:
@@ -122,11 +120,11 @@ class HuggingFaceTokenizer(SubwordTokenizer):
             )
 
     @cached_property
-    def _backend(self) -> "tokenizers.Tokenizer":
+    def _backend(self) -> tokenizers.Tokenizer:
         return _build(json.loads(self.definition))
 
     @cached_property
-    def _marking_backend(self) -> "tokenizers.Tokenizer | None":
+    def _marking_backend(self) -> tokenizers.Tokenizer | None:
         """BPE with no unknown token drops what it cannot spell. This copy marks such text with a new id."""
         definition = json.loads(self.definition)
         model = definition["model"]
@@ -138,7 +136,7 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         return _build(definition)
 
     @cached_property
-    def _continuing_backend(self) -> "tokenizers.Tokenizer":
+    def _continuing_backend(self) -> tokenizers.Tokenizer:
         """The same tokenizer, except that it puts no space in front of its input."""
         if not self.added_bytes("a"):
             return self._backend
@@ -158,25 +156,24 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         model, steps = definition["model"], list(_steps(definition))
         byte_level = any(step["type"] == "ByteLevel" for step in steps)
         spaces = [step["replacement"] for step in steps if step["type"] == "Metaspace"]
-        spaces += [
-            step["content"] for step in steps if step["type"] == "Replace" and step["pattern"] == {"String": " "}
-        ]
+        replacements = [step for step in steps if step["type"] == "Replace"]
+        spaces += [step["content"] for step in replacements if step["pattern"] == {"String": " "}]
         require(
             keeps_spaces(definition),
             f"The tokenizer {self.name} drops the spaces between words, so its tokens cannot be counted in bytes. "
             "Choose a byte-level or SentencePiece one, such as gpt2.",
         )
 
-        def piece_bytes(piece: str) -> bytes:
+        def bytes_of(piece: str) -> bytes:
             if byte_level and all(char in BYTE_OF_CHAR for char in piece):
                 return bytes(map(BYTE_OF_CHAR.__getitem__, piece))
             if model.get("byte_fallback") and (match := FALLBACK_BYTE.fullmatch(piece)):
                 return bytes.fromhex(match[1])
             return (piece.replace(spaces[0], " ") if spaces else piece).encode()
 
-        table = {token: piece_bytes(piece) for piece, token in self._backend.get_vocab(with_added_tokens=False).items()}
+        table = {token: bytes_of(piece) for piece, token in self._backend.get_vocab(with_added_tokens=False).items()}
         for token, added in self._backend.get_added_tokens_decoder().items():
-            as_text = added.content.encode() if byte_level else piece_bytes(added.content)
+            as_text = added.content.encode() if byte_level else bytes_of(added.content)
             table[token] = b"" if added.special else as_text
         unknown = self._backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
         if unknown is not None:
@@ -213,9 +210,7 @@ def _steps(definition: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 yield step
 
 
-def _build(definition: dict[str, Any]) -> "tokenizers.Tokenizer":
-    import tokenizers
-
+def _build(definition: dict[str, Any]) -> tokenizers.Tokenizer:
     definition.update(truncation=None, padding=None, post_processor=None)
     model = definition["model"]
     if model["type"] == "BPE":

@@ -11,6 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import tiktoken
+from tokenizers import Tokenizer as Backend
+
 from lm_lightning.errors import UserError, require
 from lm_lightning.tokenization.auto import TransformersTokenizer, pack
 from lm_lightning.tokenization.base import END_OF_TEXT, STATE_VERSION, Tokenizer
@@ -41,8 +44,6 @@ def load_tokenizer(spec: str) -> Tokenizer:
     """Load `bytes`, `gpt2`, `cl100k`, `olmoe`, a tiktoken name, a `tokenizer.json` or its folder, or a Hub id."""
     if spec == "bytes":
         return ByteTokenizer()
-    import tiktoken
-
     name, path = ALIASES.get(spec, spec), Path(spec).expanduser()
     require(spec.strip(), "--data.tokenizer is empty: give a name such as gpt2 or bytes, or a path")
     with _refusing(f"The tokenizer {spec} cannot be read", "Check its files, or choose another."):
@@ -110,23 +111,18 @@ def _load_gpt2() -> Tokenizer:
     data = b""
     with suppress(OSError):
         data = Path(os.environ.get("TIKTOKEN_CACHE_DIR", default_cache), GPT2_CACHE_KEY).read_bytes()
-    vocab = (
-        json.loads(data)
-        if hashlib.sha256(data).hexdigest() == GPT2_SHA256
-        else _read_json(hub_file("openai-community/gpt2", "vocab.json"))
-    )
+    is_cached = hashlib.sha256(data).hexdigest() == GPT2_SHA256
+    vocab = json.loads(data) if is_cached else _read_json(hub_file("openai-community/gpt2", "vocab.json"))
     eos_id = vocab.pop(END_OF_TEXT)
     return RankTokenizer("gpt2", GPT2_PATTERN, [*byte_level_table(vocab), b""], eos_id)
 
 
 def _load_tiktoken(name: str) -> Tokenizer:
-    from tiktoken import registry
-
     loaded: Future[dict[str, Any]] = Future()
 
     def load() -> None:
         try:
-            loaded.set_result((registry.ENCODING_CONSTRUCTORS or {})[name]())
+            loaded.set_result((tiktoken.registry.ENCODING_CONSTRUCTORS or {})[name]())
         except Exception as error:
             loaded.set_exception(error)
 
@@ -146,8 +142,6 @@ def _load_tiktoken(name: str) -> Tokenizer:
 
 def _load_huggingface(name: str, model_vocab_size: int | None = None, trust_remote_code: bool = False) -> Tokenizer:
     """Load a JSON file, a folder or a Hub id. With a config, `transformers` decides what the tokenizer is."""
-    from tokenizers import Tokenizer as Backend
-
     files = _find_files(name)
     config = _read_json(files.get("tokenizer_config.json"))
     file = files.get("tokenizer.json")
@@ -176,11 +170,8 @@ def _load_huggingface(name: str, model_vocab_size: int | None = None, trust_remo
 
     backend = Backend.from_str(definition)
     eos_id = _mark_eos(backend, library.eos_token)
-    if (
-        plain
-        and _mark_eos(plain, library.eos_token) == eos_id
-        and id_rules(plain.to_str()) == id_rules(backend.to_str())
-    ):
+    same_eos = plain and _mark_eos(plain, library.eos_token) == eos_id
+    if plain and same_eos and id_rules(plain.to_str()) == id_rules(backend.to_str()):
         backend = plain  # the fingerprint, which keys the token caches, then does not depend on transformers' version
     return HuggingFaceTokenizer(name, backend.to_str(), eos_id, {}, bos_id, archive, model_vocab_size)
 

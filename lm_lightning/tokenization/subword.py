@@ -17,7 +17,7 @@ import numpy as np
 from lm_lightning.tokenization.base import Ids, Tokenizer
 
 TASK_CHARS = 1 << 15
-MAX_PIECE_CHARS = 1 << 18
+MAX_CHUNK_CHARS = 1 << 18
 """A stretch this long with no word end is cut anyway. The ids spell the same text, with about one token more."""
 WORD_END = re.compile(r"\w(?=[ \n,.，。])")
 
@@ -28,8 +28,8 @@ class SubwordTokenizer(Tokenizer):
     tokens: list[bytes]
 
     @abstractmethod
-    def _encode_pieces(self, pieces: list[str], continued: bool) -> list[Ids]:
-        """Encode each piece separately. `continued` means that the pieces come from the middle of a text."""
+    def _encode_chunks(self, chunks: list[str], continued: bool) -> list[Ids]:
+        """Encode each chunk separately. `continued` means that the chunks come from the middle of a text."""
 
     def token_bytes(self, token: int) -> bytes:
         return self.tokens[token] if 0 <= token < self.vocab_size else b""
@@ -40,23 +40,23 @@ class SubwordTokenizer(Tokenizer):
         for index, text in enumerate(texts):
             if len(text) > 2 * TASK_CHARS:
                 starts[index], *later = self._cut(text)
-                rest += [(index, piece) for piece in later]
+                rest += [(index, chunk) for chunk in later]
 
-        tasks = [(group, False) for group in _gather(starts)] + [([piece], True) for _, piece in rest]
+        tasks = [(batch, False) for batch in _gather(starts)] + [([chunk], True) for _, chunk in rest]
         run = _threads(os.getpid()).map if len(tasks) > 1 else map
-        encoded = [ids for result in run(lambda task: self._encode_pieces(*task), tasks) for ids in result]
+        encoded = [ids for result in run(lambda task: self._encode_chunks(*task), tasks) for ids in result]
 
-        parts: dict[int, list[Ids]] = {}
+        cut_texts: dict[int, list[Ids]] = {}
         for (index, _), ids in zip(rest, encoded[len(starts) :], strict=True):
-            parts.setdefault(index, [encoded[index]]).append(ids)
-        for index, arrays in parts.items():
+            cut_texts.setdefault(index, [encoded[index]]).append(ids)
+        for index, arrays in cut_texts.items():
             encoded[index] = np.concatenate(arrays)
         return encoded[: len(starts)]
 
     def _cut(self, text: str) -> Iterator[str]:
         start = 0
         while len(text) - start > 2 * TASK_CHARS:
-            limit = start + MAX_PIECE_CHARS
+            limit = start + MAX_CHUNK_CHARS
             word_ends = (match.end() for match in islice(WORD_END.finditer(text, start + TASK_CHARS, limit), 100))
             end = next((at for at in word_ends if self._can_cut(text[at - 64 : at], text[at : at + 64])), limit)
             if end >= len(text):
@@ -67,16 +67,17 @@ class SubwordTokenizer(Tokenizer):
 
     def _can_cut(self, before: str, after: str) -> bool:
         """Whether a cut here leaves the ids unchanged. Some vocabularies have tokens that span words."""
-        left, right, whole = self._encode_pieces([before, after, before + after], continued=True)
+        left, right, whole = self._encode_chunks([before, after, before + after], continued=True)
         return np.array_equal(np.concatenate([left, right]), whole)
 
 
-def _gather(pieces: list[str]) -> Iterator[list[str]]:
+def _gather(chunks: list[str]) -> Iterator[list[str]]:
+    """Batch short texts, so that each task for a thread has about `TASK_CHARS` characters."""
     start = size = 0
-    for end, piece in enumerate(pieces, 1):
-        size += len(piece) + 1
-        if size >= TASK_CHARS or end == len(pieces):
-            yield pieces[start:end]
+    for end, chunk in enumerate(chunks, 1):
+        size += len(chunk) + 1
+        if size >= TASK_CHARS or end == len(chunks):
+            yield chunks[start:end]
             start, size = end, 0
 
 

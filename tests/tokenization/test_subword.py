@@ -37,16 +37,16 @@ def test_a_million_repeats_of_one_character_lose_nothing(char):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-def test_the_library_never_gets_more_than_a_bounded_piece(tmp_path, short_tasks, monkeypatch):
-    monkeypatch.setattr(subword, "MAX_PIECE_CHARS", 1000)
+def test_the_library_never_gets_more_than_a_bounded_chunk(tmp_path, short_tasks, monkeypatch):
+    monkeypatch.setattr(subword, "MAX_CHUNK_CHARS", 1000)
     tokenizer, sizes = saved(sentencepiece("Prepend"), tmp_path), []
-    encode = tokenizer._encode_pieces
+    encode = tokenizer._encode_chunks
 
-    def measured(pieces, continued):
-        sizes.append(len("".join(pieces)))
-        return encode(pieces, continued)
+    def measured(chunks, continued):
+        sizes.append(len("".join(chunks)))
+        return encode(chunks, continued)
 
-    monkeypatch.setattr(tokenizer, "_encode_pieces", measured)
+    monkeypatch.setattr(tokenizer, "_encode_chunks", measured)
     text = "x" * 20_000 + PROSE[:20_000]
     assert tokenizer.decode(tokenizer.encode(text)) == text
     assert max(sizes) <= 1000

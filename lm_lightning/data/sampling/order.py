@@ -32,7 +32,7 @@ class Cursor:
     """Where a group starts. A run can resume from here without reading anything earlier."""
 
     passes: int = 0
-    band: int = 0  # see `Collection.bands`
+    band: int = 0  # a set of files whose parts are shuffled together
     part: int = 0  # within the band
     documents: int = 0  # before the group in this pass, for `max_documents`
     tokens: int = 0  # likewise, for `max_tokens`
@@ -54,28 +54,28 @@ class Group:
     """
 
     def __init__(
-        self, runs: Sequence[NDArray], seq_len: int, rng: np.random.Generator, cursor: Cursor, following: Cursor
+        self, arrays: Sequence[NDArray], seq_len: int, rng: np.random.Generator, cursor: Cursor, following: Cursor
     ) -> None:
-        self.runs = [run for run in runs if len(run)]  # one array of tokens per shard
+        self.arrays = [array for array in arrays if len(array)]  # one array of tokens per shard
         self.seq_len, self.cursor, self.following = seq_len, cursor, following
-        edges = np.cumsum([0, *map(len, self.runs)])
+        edges = np.cumsum([0, *map(len, self.arrays)])
         self.tokens = int(edges[-1])
         size = max(self.tokens, 1)
         starts = (rng.integers(size) + seq_len * rng.permutation(self.tokens // seq_len)) % size
-        in_run = np.searchsorted(edges, starts, side="right") - 1
-        self._starts = np.stack([in_run, starts - edges[in_run]], axis=1)  # (windows, 2): an array, and an offset in it
+        in_shard = np.searchsorted(edges, starts, side="right") - 1
+        self._starts = np.stack([in_shard, starts - edges[in_shard]], axis=1)  # (windows, 2): shard, offset
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def windows(self, first: int, count: int) -> list[NDArray]:
         """Return `count` rows of `seq_len + 1` tokens. A row that reaches the end of a shard continues in the next."""
-        runs, size, rows = self.runs, self.seq_len + 1, []
-        for run, offset in self._starts[first : first + count].tolist():
-            row = runs[run][offset : offset + size]
+        arrays, size, rows = self.arrays, self.seq_len + 1, []
+        for index, offset in self._starts[first : first + count].tolist():
+            row = arrays[index][offset : offset + size]
             while len(row) < size:
-                run = (run + 1) % len(runs)
-                row = np.concatenate([row, runs[run][: size - len(row)]])
+                index = (index + 1) % len(arrays)
+                row = np.concatenate([row, arrays[index][: size - len(row)]])
             rows.append(row)
         return rows
 
@@ -120,35 +120,36 @@ class Order:
             after, part = item
             with builders:
                 check_cancelled()
-                return after, part, self.store.get_unless_busy(part, check=self.check)
+                return after, part, self.store.get(part, check=self.check, wait=False)
 
         documents, tokens = cursor.documents, cursor.tokens
         for after, part, built in map_ahead(build, self.parts(cursor), ahead):
             shard = built or self.store.get(part, check=self.check)
-            run = shard.tokens
+            assert shard
+            ids = shard.tokens
             if self.max_documents and documents + len(shard.ends) >= self.max_documents:
-                run = run[: shard.ends[self.max_documents - documents - 1]]
+                ids = ids[: shard.ends[self.max_documents - documents - 1]]
             if self.max_tokens:
-                run = run[: self.max_tokens - tokens]
-            documents, tokens = documents + len(shard.ends), tokens + len(run)
+                ids = ids[: self.max_tokens - tokens]
+            documents, tokens = documents + len(shard.ends), tokens + len(ids)
             if documents >= (self.max_documents or math.inf) or tokens >= (self.max_tokens or math.inf):
-                yield shard, run, Cursor(cursor.passes + 1)
+                yield shard, ids, Cursor(cursor.passes + 1)
                 return
-            yield shard, run, replace(after, documents=documents, tokens=tokens)
+            yield shard, ids, replace(after, documents=documents, tokens=tokens)
 
     def group(self, cursor: Cursor, on_shard: Callable[[NDArray], object] = len) -> Group:
         """Build the group that starts at the cursor. `on_shard` is called with the tokens of each shard."""
-        runs, width, following = [], 0, Cursor(cursor.passes + 1)
-        for shard, run, after in self.shards(cursor):
-            runs.append(run)
-            on_shard(run)
+        arrays, width, following = [], 0, Cursor(cursor.passes + 1)
+        for shard, ids, after in self.shards(cursor):
+            arrays.append(ids)
+            on_shard(ids)
             width += shard.counts.width
-            enough = width >= self.shuffle_documents or len(runs) >= MAX_GROUP_SHARDS
+            enough = width >= self.shuffle_documents or len(arrays) >= MAX_GROUP_SHARDS
             if enough and after.tokens - cursor.tokens > self.seq_len:
                 following = after
                 break
         rng = np.random.default_rng([*self.seed, cursor.passes, cursor.band, cursor.part, 1])
-        group = Group(runs, self.seq_len, rng, cursor, following)
+        group = Group(arrays, self.seq_len, rng, cursor, following)
         if cursor.tokens == 0:
             self._require_window(group.tokens)
         return group
@@ -157,8 +158,8 @@ class Order:
         """Refuse a source that cannot fill one window. Tokenises as little of it as possible."""
         tokens = 0
         with progress(f"Reading {self.collection.where}"):
-            for _, run, _ in replace(self, threads=1, ranks=1).shards(Cursor()):
-                if (tokens := tokens + len(run)) > self.seq_len:
+            for _, ids, _ in replace(self, threads=1, ranks=1).shards(Cursor()):
+                if (tokens := tokens + len(ids)) > self.seq_len:
                     break
         self._require_window(tokens)
 

@@ -1,6 +1,7 @@
 """From a part of a source to its shard: tokenise the training text once, and keep the result in the cache."""
 
 import logging
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from lm_lightning.data.background import work_done
 from lm_lightning.data.scoring.held_out import Exclusions
 from lm_lightning.data.sources.collection import Collection, Part
 from lm_lightning.data.store.cache import STREAMED, digest
-from lm_lightning.data.store.shards import Counts, Shard, ShardWriter, in_batches
+from lm_lightning.data.store.shards import Counts, Shard, in_batches, shard_trailer
 from lm_lightning.tokenization import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -40,17 +41,11 @@ class ShardStore:
         self.after = np.array([separator] if insert == "after" else [], self.dtype)
         self.recipe = digest(collection.settings, exclusions.key, tokenizer.fingerprint, separator, insert, *opening)
 
-    def get(self, part: Part, *, check: bool = True) -> Shard:
-        """Return the part's shard. `check=False` skips the checksum, for a caller that needs only the length."""
-        shard = self._get(part, check, wait=True)
-        assert shard
-        return shard
+    def get(self, part: Part, *, check: bool = True, wait: bool = True) -> Shard | None:
+        """Return the part's shard. With `wait=False`, return None if another thread or rank is building it.
 
-    def get_unless_busy(self, part: Part, *, check: bool = True) -> Shard | None:
-        """Like `get`, but return None if another thread or rank is building the shard."""
-        return self._get(part, check, wait=False)
-
-    def _get(self, part: Part, check: bool, wait: bool) -> Shard | None:
+        `check=False` skips the checksum, for a caller that needs only the length.
+        """
         key = digest(self.recipe, part.key)
         path = self.cache.path(self.kind, key)
         if shard := self._open(path, check):
@@ -72,28 +67,32 @@ class ShardStore:
             return None
         return shard if not check or shard.is_intact(self.tokenizer.vocab_size) else None
 
-    def _build(self, part: Part, write: Callable[[bytes], None]) -> None:
-        counts, writer = Counts(), ShardWriter(write, self.dtype)
+    def _build(self, part: Part, write: Callable[[bytes], object]) -> None:
+        """Write the shard one batch of tokens at a time, so that memory does not grow with its size."""
+        counts, ends = Counts(), []
+        length = checksum = 0
         for batch in in_batches(self.exclusions.training_text(self.collection, part, counts.dropped)):
-            runs, ends, length = [], [], 0
+            arrays = []
             for passage, ids in zip(batch, self.tokenizer.encode_batch([p.text for p in batch]), strict=True):
                 if passage.first:
-                    runs.append(self.before)
+                    arrays.append(self.before)
                     length += len(self.before)
                     counts.documents += 1
-                runs.append(ids)
+                arrays.append(ids)
                 length += len(ids)
                 if passage.last:
-                    runs.append(self.after)
+                    arrays.append(self.after)
                     length += len(self.after)
                     ends.append(length)
                 counts.bytes += len(passage.text.encode())
                 counts.tokens += len(ids)
-            writer.add(runs, ends)
-            work_done["tokens"] += length
+            tokens = np.concatenate(arrays, dtype=self.dtype, casting="unsafe")
+            write(tokens.tobytes())
+            checksum = zlib.crc32(tokens.data, checksum)
+            work_done["tokens"] += len(tokens)
         if self.collection.streamed and self.collection.rules >= 2:
             long_bytes = counts.bytes  # otherwise a stream of books would download gigabytes for its first group
         else:
             long_bytes = sum(span.size for span in part.spans if span.prose)
         counts.width = max(counts.documents, long_bytes // DOCUMENT_BYTES)
-        writer.finish(counts)
+        write(shard_trailer(self.dtype, length, checksum, ends, counts))

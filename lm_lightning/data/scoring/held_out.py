@@ -6,7 +6,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,7 +38,8 @@ class HeldOut:
     how: str = "none"
     complete: bool = True  # False if `val_bytes` cut a split short
     carved: bool = False  # taken from the training files, and not from a split of its own
-    cuts: dict[str, list[int]] = field(default_factory=dict)  # by file version: a span's start, and characters into it
+    # Where a file's training text ends, by file version: the start of a span, and the characters kept of that span.
+    cuts: dict[str, list[int]] = field(default_factory=dict)
     read: int = 0  # documents that were read to choose the text
     dropped: dict[str, int] = field(default_factory=dict)  # rows that were left out while reading them, by reason
     count: int = 0  # documents
@@ -52,14 +53,19 @@ class HeldOut:
                 yield from (Passage(*json.loads(line)) for line in file)
 
     def documents(self) -> Iterator[str]:
-        pieces: list[str] = []
-        for passage in self.passages():
-            if passage.first and pieces:
-                yield "".join(pieces)
-                pieces = []
-            pieces.append(passage.text)
-        if pieces:
-            yield "".join(pieces)
+        return ("".join(texts) for texts in self.by_document())
+
+    def by_document(self) -> Iterator[Iterator[str]]:
+        """Yield each document as the texts of its passages, because a whole one may not fit in memory."""
+        number = 0
+
+        def document_of(passage: Passage) -> int:
+            nonlocal number
+            number += passage.first
+            return number
+
+        for _, passages in groupby(self.passages(), document_of):
+            yield (passage.text for passage in passages)
 
 
 def hold_out(collection: Collection, split: Split, limit: int | None) -> HeldOut:
@@ -97,14 +103,18 @@ class Exclusions:
 
     def __init__(self, held_out: Sequence[HeldOut], rules: int) -> None:
         self.cuts = {version: cut for each in held_out for version, cut in each.cuts.items()}
-        self.lengths: set[int] = set()  # spares most training documents the hash
+        self.lengths: set[int] = set()  # a training document of any other length need not be hashed
         hashes = bytearray()
-        for length, document_hash in (pair for each in held_out for pair in _hash_documents(each.passages())):
+        for texts in (texts for each in held_out for texts in each.by_document()):
+            hasher, length = hashlib.blake2b(digest_size=HASH_BYTES), 0
+            for text in texts:
+                hasher.update(text.encode())
+                length += len(text)
             self.lengths.add(length)
-            hashes += document_hash
+            hashes += hasher.digest()
         self.hashes = np.unique(np.frombuffer(hashes, f"S{HASH_BYTES}"))  # a set would take ten times the memory
         listed = self.hashes.tobytes()
-        if rules == 1:  # the key that names the shards of runs under these rules
+        if rules == 1:  # this key names the shards that release 0.1 cached
             self.key = digest(self.cuts, listed.hex(" ", HASH_BYTES).split())
         else:
             self.key = digest(self.cuts, hashlib.sha256(listed).hexdigest())
@@ -169,10 +179,10 @@ def _carve(collection: Collection, limit: int, held_out: HeldOut) -> list[str]:
     tails = {version: _tail(collection, spans, max(4, limit // len(texts))) for version, spans in texts.items()}
     ends = [text for text, _ in tails.values() if text]
 
-    def misfit(choice: list[str]) -> float:
+    def size_error(choice: list[str]) -> float:
         return abs(math.log(_size(choice) / max(wanted, 1))) if _size(choice) else math.inf
 
-    if misfit(documents) < misfit(ends):
+    if size_error(documents) < size_error(ends):
         return documents
     held_out.how = "the end of each text" if len(files) <= FEW_FILES else f"the ends of {len(ends)} texts"
     held_out.cuts = {version: cut for version, (text, cut) in tails.items() if text}
@@ -180,7 +190,7 @@ def _carve(collection: Collection, limit: int, held_out: HeldOut) -> list[str]:
 
 
 def _pick_documents(collection: Collection, limit: int, held_out: HeldOut) -> tuple[list[str], int]:
-    """A tenth of a fixed sample, picked by hash, and that tenth's ideal size. Picks none from a single document."""
+    """Pick a tenth of a fixed sample by hash. Returns the documents, and the bytes that a tenth should have."""
     sample: dict[bytes, str] = {}
     seen = 0
     dropped: Counter[str] = Counter()
@@ -193,7 +203,7 @@ def _pick_documents(collection: Collection, limit: int, held_out: HeldOut) -> tu
         if seen >= SHARE * limit and (len(sample) > 1 or not passage.last):
             break
     held_out.dropped = dict(dropped)
-    if len(sample) < 2:
+    if len(sample) < 2:  # the only document must stay in training
         return [], limit
     most = max(1, len(sample) // DOCUMENT_SHARE) if collection.rules >= 2 else len(sample)
     wanted = room = min(limit, seen // SHARE)
@@ -252,17 +262,3 @@ def _size(texts: list[str]) -> int:
 
 def _hash(text: str) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=HASH_BYTES).digest()
-
-
-def _hash_documents(passages: Iterable[Passage]) -> Iterator[tuple[int, bytes]]:
-    """Each document's length and `_hash`, without joining its passages."""
-    hasher, length = None, 0
-    for passage in passages:
-        if hasher is None or passage.first:
-            if hasher:
-                yield length, hasher.digest()
-            hasher, length = hashlib.blake2b(digest_size=HASH_BYTES), 0
-        hasher.update(passage.text.encode())
-        length += len(passage.text)
-    if hasher:
-        yield length, hasher.digest()

@@ -1,7 +1,7 @@
 """Finds scored text inside training text, wherever it starts and whatever its line ends are.
 
-A fingerprint is a hash of 64 bytes of text, with whitespace removed. The text itself decides where those bytes start
-(at about one place in 16), so two copies of a passage have the same fingerprints. A short document has just one.
+A fingerprint is a hash of 64 bytes of text, with whitespace removed. One is taken wherever the hash of the next 8 bytes
+is small, at about one offset in 16. So two copies of a text have the same fingerprints. A short document has just one.
 """
 
 import base64
@@ -78,7 +78,7 @@ def sample_training_text(
 def recorded_share(held_out: HeldOut, record: dict[str, Any]) -> float:
     """Estimate the share of a scored text that was in the training text of a `TrainingSample.record`."""
     known = np.frombuffer(base64.b64decode(record["fingerprints"]), "<u8")
-    # The record has every fingerprint up to its largest, so the scored text's up to there are a fair sample.
+    # The record holds only the smallest fingerprints. Compare the scored text's in the same range, a fair sample.
     return _share(held_out, known, int(known[-1]) if len(known) >= RECORDED else 2**64 - 1)
 
 

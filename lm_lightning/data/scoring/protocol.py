@@ -26,8 +26,8 @@ SEPARATOR, UNSCORED = -1, -2
 @dataclass(frozen=True)
 class ScoringProtocol:
     name: str
-    window: int  # as reported
-    inputs: int  # in one window
+    window: int  # the length that reports show
+    inputs: int  # the input tokens in one window
     stride: int
     opening: int | None  # the token before the text, as context for its first token
     markers: Markers | None  # what goes between documents and at the start of each window
@@ -45,7 +45,7 @@ class ScoringProtocol:
         return cls("full", seq_len, seq_len, stride or seq_len, opening, markers)
 
     def count(self, tokens: int) -> int:
-        """The windows over so many tokens: enough to reach the last one, and none that has no target."""
+        """The number of windows for a text of this many tokens. Every window has at least one target."""
         targets = max(tokens - 1, 0)
         to_reach_the_end = 1 + -(-max(targets - self.inputs, 0) // self.stride)
         return min(to_reach_the_end, -(-targets // self.stride))
@@ -57,7 +57,7 @@ class TextWindows:
     def __init__(self, texts: Sequence[HeldOut], tokenizer: Tokenizer, protocol: ScoringProtocol) -> None:
         self.texts, self.tokenizer, self.protocol = texts, tokenizer, protocol
         self._kept = [list(self._tokenise(text)) if text.bytes <= KEPT_BYTES else None for text in texts]
-        self._counts = [protocol.count(sum(run.shape[1] for run in self._tokens(n))) for n in range(len(texts))]
+        self._counts = [protocol.count(sum(array.shape[1] for array in self._tokens(n))) for n in range(len(texts))]
 
     def __len__(self) -> int:
         return sum(self._counts)
@@ -65,10 +65,10 @@ class TextWindows:
     def __iter__(self) -> Iterator[Arrays]:
         inputs, stride = self.protocol.inputs, self.protocol.stride
         for source, count in enumerate(self._counts):
-            runs, pending = iter(self._tokens(source)), np.zeros((2, 0), np.int32)
+            arrays, pending = iter(self._tokens(source)), np.zeros((2, 0), np.int32)
             for number in range(count):
-                while pending.shape[1] <= inputs and (run := next(runs, None)) is not None:
-                    pending = np.concatenate([pending, run], axis=1)
+                while pending.shape[1] <= inputs and (array := next(arrays, None)) is not None:
+                    pending = np.concatenate([pending, array], axis=1)
                 already_scored = max(inputs - stride, 0) if number else 0
                 yield self._window(pending[:, : inputs + 1], already_scored) | {"source": np.array(source, np.int64)}
                 pending = pending[:, stride:]
@@ -81,14 +81,14 @@ class TextWindows:
         between = _columns((markers.inserted_separator, SEPARATOR), (markers.document_bos, UNSCORED)) if markers else []
         before_document = _columns((self.protocol.opening, UNSCORED))
         for batch in in_batches(text.passages()):
-            runs = []
+            arrays = []
             for passage, ids in zip(batch, self.tokenizer.encode_batch([each.text for each in batch]), strict=True):
                 if passage.first:
-                    runs += before_document
+                    arrays += before_document
                     before_document = between
                 sizes = _share_bytes(self.tokenizer.byte_lengths[ids], len(passage.text.encode()))
-                runs.append(np.array([ids, sizes], np.int32))
-            yield np.concatenate(runs, axis=1)
+                arrays.append(np.array([ids, sizes], np.int32))
+            yield np.concatenate(arrays, axis=1)
 
     def _window(self, tokens: Tokens, already_scored: int) -> Arrays:
         bos = self.protocol.markers.bos if self.protocol.markers else None

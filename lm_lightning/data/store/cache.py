@@ -73,34 +73,24 @@ class CacheFolder:
             lock.release()
 
     @contextmanager
-    def writing(self, kind: str, key: str) -> Iterator[Callable[[bytes], None]]:
+    def writing(self, kind: str, key: str) -> Iterator[Callable[[bytes], object]]:
         """Yield a function that appends to the file. The file appears complete, or not at all."""
         # The temporary name is unique because on some cluster filesystems a lock holds only within one node.
         path, partial = self.path(kind, key), self.path("partial", uuid.uuid4().hex)
-
-        def write(data: bytes) -> None:
-            with self._explaining_errors():
-                file.write(data)
-
         with self._explaining_errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.parent.mkdir(exist_ok=True)
             if not (tag := self.path("CACHEDIR.TAG")).exists():  # keeps the cache out of backups and out of a corpus
                 tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
             self._delete_abandoned()
-            file = partial.open("wb")
-        try:
-            yield write
-            with self._explaining_errors():
-                file.flush()
-                os.fsync(file.fileno())
-                file.close()
+            try:
+                with partial.open("wb") as file:
+                    yield file.write
+                    file.flush()
+                    os.fsync(file.fileno())
                 partial.replace(path)
-        finally:
-            with suppress(OSError):
-                file.close()
-            with suppress(OSError):
-                partial.unlink()
+            finally:
+                partial.unlink(missing_ok=True)
 
     def recall(self, kind: str, key: str) -> Any:
         """Return a stored JSON value, or None if it is missing or damaged."""

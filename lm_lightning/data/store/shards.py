@@ -8,12 +8,11 @@ import json
 import mmap
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lm_lightning.data.background import check_cancelled
 from lm_lightning.data.readers import Passage
@@ -63,30 +62,12 @@ class Shard:
         return bool(self.tokens.max(initial=0) < vocab_size and ends_ascend and not has_blank_sector)
 
 
-class ShardWriter:
-    """Writes a shard one batch of tokens at a time, so that memory does not grow with its size."""
-
-    def __init__(self, write: Callable[[bytes], None], dtype: np.dtype) -> None:
-        self.write, self.dtype = write, dtype
-        self.length, self.checksum = 0, 0
-        self.ends: list[int] = []
-
-    def add(self, runs: list[NDArray], ends: list[int]) -> None:
-        """Append arrays of tokens. `ends` lists where documents end, counted from the start of these arrays."""
-        tokens = np.concatenate(runs, dtype=self.dtype, casting="unsafe")
-        self._append(tokens)
-        self.ends += [self.length + end for end in ends]
-        self.length += len(tokens)
-
-    def finish(self, counts: Counts) -> None:
-        self._append(np.array(self.ends, "<i8"))
-        layout = {"version": VERSION, "dtype": self.dtype.str, "length": self.length, "ends": len(self.ends)}
-        footer = json.dumps(layout | {"counts": vars(counts), "crc32": self.checksum}).encode()
-        self.write(footer + len(footer).to_bytes(8, "little"))
-
-    def _append(self, array: NDArray) -> None:
-        self.checksum = zlib.crc32(array.data, self.checksum)
-        self.write(array.tobytes())
+def shard_trailer(dtype: np.dtype, length: int, checksum: int, ends: list[int], counts: Counts) -> bytes:
+    """The rest of a shard file, after `length` tokens whose CRC-32 is `checksum`."""
+    offsets = np.array(ends, "<i8").tobytes()
+    layout = {"version": VERSION, "dtype": dtype.str, "length": length, "ends": len(ends)}
+    footer = json.dumps(layout | {"counts": vars(counts), "crc32": zlib.crc32(offsets, checksum)}).encode()
+    return offsets + footer + len(footer).to_bytes(8, "little")
 
 
 def in_batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:

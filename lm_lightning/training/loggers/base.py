@@ -8,6 +8,8 @@ from lightning.pytorch.loggers import Logger
 
 from lm_lightning.training.run.folder import RunFolder
 
+X_AXIS = "train/tokens"
+
 
 class RunLogger(Logger):
     """These methods are called on rank 0 only. In `fit`, every set of metrics includes `train/tokens`."""

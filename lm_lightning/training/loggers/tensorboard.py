@@ -11,10 +11,9 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from lm_lightning.training.loggers.base import RunLogger
+from lm_lightning.training.loggers.base import X_AXIS, RunLogger
 from lm_lightning.training.run.folder import RunFolder
 
-X_AXIS = "train/tokens"
 # TensorBoard opens the first two groups in alphabetical order, capitals first. These copies put the losses there.
 FIRST_PAGE = {"train/bpb": "BPB/train", "val/bpb": "BPB/val", "train/loss": "Loss/train", "val/loss": "Loss/val"}
 

@@ -12,12 +12,11 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lm_lightning import storage
 from lm_lightning.errors import UserError, require
-from lm_lightning.training.loggers.base import RunLogger
+from lm_lightning.training.loggers.base import X_AXIS, RunLogger
 from lm_lightning.training.loggers.wandb_session import Session, environment
 from lm_lightning.training.run.folder import RunFolder
 
 FORMAT = 2
-X_AXIS = "train/tokens"
 KEPT_SAMPLES = 100
 
 
@@ -25,9 +24,9 @@ KEPT_SAMPLES = 100
 class Marker:
     """wandb.json: what the logger needs to resume a run folder's W&B run."""
 
-    id: str | None = None  # the run folder's
+    id: str | None = None  # the run folder's id
     sent: int = -1  # the last row that was given to W&B's client
-    offline: bool = True  # whether it was given offline
+    offline: bool = True  # whether that row was logged offline
     samples: list[list[Any]] = field(default_factory=list)
     sweep_run: dict[str, str] = field(default_factory=dict)  # the id, project and entity that a sweep's agent chose
     format: int = FORMAT
@@ -120,7 +119,7 @@ class WandbLogger(RunLogger):
         self._add({"samples": self._samples, X_AXIS: tokens}, step, scores=True)
 
     def _add(self, values: dict[str, Any], step: int, *, scores: bool) -> None:
-        """Add values to their row. W&B never reopens a row, so values that miss theirs join the next one.
+        """Add values to their row. W&B cannot change a committed row, so late values join the next one.
 
         Training can stop between a step and its validation, so step N has two rows: 2N and 2N + 1.
         """

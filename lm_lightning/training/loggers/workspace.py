@@ -3,7 +3,7 @@
 from typing import Any
 
 from lm_lightning.errors import UserError, import_extra, require
-from lm_lightning.training.loggers.wandb import X_AXIS
+from lm_lightning.training.loggers.base import X_AXIS
 from lm_lightning.training.loggers.wandb_session import offline_reason
 
 # {section: {panel title: metric}}. A metric that starts with ^ is a pattern, for names that depend on the run.
