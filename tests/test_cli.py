@@ -208,7 +208,7 @@ def test_a_partial_score_is_marked_everywhere(tmp_path, story, trained, capsys):
     for extra, partial in ([], False), (["--trainer.limit_val_batches", 1], True):
         found = scores(tmp_path, "validate", "--ckpt_path", trained, *extra)
         assert found["val/partial"] is partial and ("(partial" in capsys.readouterr().out) is partial
-        assert 1 < found["val/xz_bpb"] < 8
+        assert found["val/xz_bpb"] == result(tmp_path)["val/xz_bpb"] > 1
 
 
 def test_a_model_that_cannot_generate_still_trains(tmp_path, story, monkeypatch, caplog):

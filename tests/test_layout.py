@@ -44,7 +44,8 @@ def test_the_modules_and_folders_inside_a_folder_form_no_circle():
         for name in imports(path):
             own = dotted(path)
             depth = next((n for n in range(1, len(own) + 1) if own[:n] != name[:n]), None)
-            if depth:  # a name that is no module is defined in its folder's __init__.py
+            if depth and own[:2] != ("cli", "commands"):  # the commands are above all else, as the first test shows
+                # A name that is no module is defined in its folder's __init__.py
                 siblings[own[:depth]].add(name[:depth] if name[:depth] in modules else (*name[: depth - 1], "__init__"))
     assert ("data", "store") in siblings["data", "sampling"]
     TopologicalSorter(siblings).prepare()  # raises on a circle, and names it

@@ -33,7 +33,7 @@ class Watch(L.Callback):
         if trainer.global_step == 1 and Path("stop").exists():
             Path("stop").unlink()
             os.kill(os.getppid(), signal.SIGTERM)
-            (request,) = (each.stop for each in trainer.callbacks if hasattr(each, "stop"))
+            (request,) = (each for each in trainer.callbacks if hasattr(each, "signum"))
             deadline = time.monotonic() + 30
             while not request.signum and time.monotonic() < deadline:
                 time.sleep(0.01)

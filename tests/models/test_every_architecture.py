@@ -48,11 +48,11 @@ def test_it_passes_every_check(name):
 @pytest.mark.parametrize(("recompute", "mode"), [(False, "reduce-overhead"), (True, "default")])
 def test_cuda_graphs_give_way_to_activation_checkpointing(monkeypatch, caplog, recompute, mode):
     modes = set()
-    monkeypatch.setattr(models.base, "missing_compiler", lambda device: None)
+    monkeypatch.setattr(models.acceleration, "missing_compiler", lambda device: None)
     monkeypatch.setattr(torch, "compile", lambda function, mode, dynamic: modes.add(mode) or function)
     tiny("GPT", compile="reduce-overhead", activation_checkpointing=recompute).accelerate(torch.device("cuda"))
     assert modes == {mode}
-    assert ("CUDA graphs cannot" in caplog.text) == recompute
+    assert ("CUDA graphs do not" in caplog.text) == recompute
 
 
 @every_architecture

@@ -150,10 +150,10 @@ class NoWaiting(L.Callback):
 
 
 class ScaledHalf(MixedPrecision):
-    """float16 with a loss scaler, which Lightning would not choose on a CPU."""
+    """float16 with a loss scaler, which Lightning would not choose on a CPU. Its first scale suits tiny batches."""
 
-    def __init__(self):
-        super().__init__("16-mixed", "cpu", torch.amp.GradScaler("cpu", growth_interval=3))
+    def __init__(self, device: str = "cpu"):
+        super().__init__("16-mixed", device, torch.amp.GradScaler(device, init_scale=256, growth_interval=3))
 
 
 def plant(name, /, **arguments):

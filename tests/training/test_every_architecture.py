@@ -15,6 +15,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")
 GRAPHS = ["--model.compile", "reduce-overhead"]
+HALF = ["--trainer.plugins", "tests.training.faults.ScaledHalf", "--trainer.plugins.device", "cuda"]
 pytestmark = pytest.mark.parametrize("name", TINY)
 
 
@@ -91,10 +92,10 @@ def test_the_generate_command_gives_the_text_of_the_function(tmp_path, story, na
     "extra",
     [
         pytest.param(overlay("gpu"), marks=needs_cuda, id="cuda"),
-        pytest.param([*overlay("gpu"), "--trainer.precision", "16-mixed"], marks=needs_cuda, id="cuda fp16"),
+        pytest.param([*overlay("gpu"), *HALF], marks=needs_cuda, id="cuda fp16"),
         pytest.param([*overlay("gpu"), "--model.compile", "true"], marks=needs_cuda, id="cuda compiled"),
         pytest.param([*overlay("gpu"), *GRAPHS], marks=needs_cuda, id="cuda graphs"),
-        pytest.param([*overlay("gpu"), *GRAPHS, "--trainer.precision", "16-mixed"], marks=needs_cuda, id="fp16 graphs"),
+        pytest.param([*overlay("gpu"), *GRAPHS, *HALF], marks=needs_cuda, id="fp16 graphs"),
         pytest.param([*overlay("gpu"), *overlay("ddp")], marks=needs_cuda, id="cuda ddp"),
         pytest.param([*overlay("gpu"), *overlay("fsdp")], marks=needs_cuda, id="cuda fsdp"),
         pytest.param(overlay("mps"), marks=needs_mps, id="mps"),

@@ -181,7 +181,8 @@ def test_samples_speed_checkpoints_and_divergence_each_work_alone(make, tmp_path
     model = fit(make(), speed := callbacks.Speed())
     assert model.results["perf/tokens_per_s"] > 0 and speed.total.tokens == 6 * 4 * 16
     model = fit(make(), callbacks.Checkpoints("run", every_steps=4))
-    assert sorted(path.stem for path in tmp_path.glob("run/checkpoints/*")) == ["last", "step-0000004", "step-0000006"]
+    names = sorted(path.stem for path in tmp_path.glob("run/checkpoints/*"))
+    assert names == ["best", "last", "step-0000004", "step-0000006"]
     assert_same_weights(load("run"), model)
     with pytest.raises(UserError, match="not finite in 4 of its 6 steps"):
         fit(make(), callbacks.StopOnDivergence(), NotFinite(3, 6))

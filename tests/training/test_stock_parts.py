@@ -69,7 +69,7 @@ STEP_LR = ["--lr_scheduler", "StepLR", "--lr_scheduler.step_size", 2, "--lr_sche
 
 @pytest.mark.parametrize(
     "extra",
-    [["--model", f"{__name__}.OwnSchedule"], ["--optimizer", "SGD", "--optimizer.lr", 0.5, *STEP_LR]],
+    [["--model", f"{__name__}.OwnSchedule"], ["--optimizer", "torch.optim.SGD", "--optimizer.lr", 0.5, *STEP_LR]],
     ids=["configure_optimizers", "flags"],
 )
 def test_a_users_optimiser_and_scheduler_are_used_and_resume(tmp_path, story, extra):
@@ -82,15 +82,15 @@ def test_a_users_optimiser_and_scheduler_are_used_and_resume(tmp_path, story, ex
 
 
 def test_another_optimiser_flag_is_refused_on_resume(tmp_path, story):
-    run(*tiny(tmp_path, story, "--optimizer", "SGD", steps=1))
-    for extra in ([], ["--optimizer", "Adam"], ["--optimizer", "SGD", "--optimizer.lr", 7]):
+    run(*tiny(tmp_path, story, "--optimizer", "torch.optim.SGD", steps=1))
+    for extra in ([], ["--optimizer", "torch.optim.Adam"], ["--optimizer", "torch.optim.SGD", "--optimizer.lr", 7]):
         with pytest.raises(UserError, match=r"optimizer\.(class_path|lr) was"):
             run(*tiny(tmp_path, story, *extra, steps=2))
 
 
 def test_a_plateau_scheduler_steps_at_each_validation(tmp_path, story):
     plateau = ["--lr_scheduler", "lightning.pytorch.cli.ReduceLROnPlateau", "--lr_scheduler.monitor", "val/bpb"]
-    plateau += ["--lr_scheduler.patience", 0, "--lr_scheduler.threshold", 0.99, "--optimizer", "SGD"]
+    plateau += ["--lr_scheduler.patience", 0, "--lr_scheduler.threshold", 0.99, "--optimizer", "torch.optim.SGD"]
     run(*tiny(tmp_path, story, *plateau, "--optimizer.lr", 1, "--val_every", 2, steps=6))
     assert column(tmp_path, "lr") == [1, 1, 1, 1, 0.1, 0.1]
 
