@@ -79,7 +79,7 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
             case "ranks":
                 tokenizer = RankTokenizer.from_state(state)
             case "huggingface":
-                tokenizer = HuggingFaceTokenizer(**{"extras": {}} | arguments)
+                tokenizer = HuggingFaceTokenizer(extras=arguments.pop("extras", {}), **arguments)
             case "transformers":
                 tokenizer = TransformersTokenizer(**arguments)
             case "reduced":
@@ -162,7 +162,7 @@ def _load_huggingface(name: str, model_vocab_size: int | None = None, trust_remo
     library = _auto_tokenizer(name, trust_remote_code, local_files_only=bool(plain))
     archive = pack(library, files.get("tokenizer.model"))
     bos_id = _added_bos(library.encode("a"), library.encode("a", add_special_tokens=False))
-    definition = library.backend_tokenizer.to_str() if library.is_fast else None
+    definition = library.backend_tokenizer.to_str() if library.is_fast else ""
     if model_vocab_size and not (definition and keeps_spaces(json.loads(definition))):
         eos_id = library.sep_token_id if library.eos_token_id is None else library.eos_token_id
         return TransformersTokenizer(name, archive, eos_id, bos_id, model_vocab_size)

@@ -22,7 +22,12 @@ else:
 BLOCK = 1 << 20
 
 _open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})  # for `zstd --long=31`
-_OPENERS = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open, b"(\xb5/\xfd": _open_zstd, b"P*M\x18": _open_zstd}
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"(\xb5/\xfd": _open_zstd,
+    b"P*M\x18": _open_zstd,  # pzstd's first frame
+}
 _MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")  # UTF-32's mark starts with UTF-16's
 _NOT_TEXT = {
     rb"version https://git-lfs\.": "a Git LFS pointer, not the data: run git lfs pull",

@@ -31,6 +31,7 @@ _DIALOGUE = re.compile(
     r"(.*[_ ])?(question|query|prompt|instruction|answer|response|reply|output|completion|solution)s?"
 )
 _ADDRESS = re.compile(r"(.*[_ ])?(url|uri|link|href|path|id)s?")
+_DECIMAL_COMMA = re.compile(r",(?!\d{3}\b)")  # 2,5 is a fraction, and 2,500 is ambiguous
 _PREAMBLE = ("system", "system_prompt", "tools", "functions", "history")  # columns that come before a dialogue
 _DEPTH = 8  # how many levels of nesting are searched for text
 
@@ -140,7 +141,7 @@ class RowFilter:
         if value is None or (isinstance(value, str) and plain(value) in ("", "na", "n/a", "null")):
             return math.nan
         try:
-            return float(value)
+            return float(_DECIMAL_COMMA.sub(".", value) if isinstance(value, str) else value)
         except (TypeError, ValueError):
             raise BadValue(f"{'.'.join(self.score_keys)} is {value!r:.40}, not a number such as 2.5") from None
 
@@ -355,7 +356,7 @@ def _value_text(value: Any, name: str, whole_turns: bool = False, depth: int = 0
         text = _as_json(value)
     thoughts = [value.get(field) for field in ("reasoning_content", "reasoning", "thinking")]
     calls = [_as_json(value.get(field)) for field in ("tool_calls", "function_call")]
-    return "\n".join(filter(_is_words, [*thoughts, text, value.get("refusal"), *calls]))
+    return "\n".join(str(each) for each in [*thoughts, text, value.get("refusal"), *calls] if _is_words(each))
 
 
 def _as_json(value: Any, depth: int = 0) -> str:

@@ -177,7 +177,7 @@ class HubClient:
         except HfHubHTTPError as error:
             status, headers = error.response.status_code, error.response.headers
             retry_after = headers.get("Retry-After", "")
-            delay = int(retry_after) if retry_after.isdecimal() else 0
+            delay = float(retry_after) if retry_after.isdecimal() else 0
             if status == 429:
                 if limit := parse_ratelimit_headers(headers):
                     delay = limit.reset_in_seconds + 0.5  # the header is rounded to seconds

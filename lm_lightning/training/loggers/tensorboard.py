@@ -54,7 +54,7 @@ class TensorBoardLogger(RunLogger):
         self._add_text("config", yaml.safe_dump(config, sort_keys=False), self._tokens or 0)
         # `add_hparams` would fix the columns to this run's. With the values alone, the tab lists those of every run.
         _, values, _ = hparams(dict(_flags(config)), {})
-        self.writer.file_writer.add_summary(values)
+        self.writer.file_writer.add_summary(values)  # type: ignore[attr-defined]
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

@@ -100,3 +100,10 @@ def test_rows_left_out_are_counted_by_reason_in_every_format(tmp_path):
             documents(path, score_column="edu", min_score=3)
         with pytest.raises(UserError, match=r"(line|row) \d: text is 'a', not a number"):
             documents(path, score_column="text", min_score=3)
+
+
+def test_a_score_may_have_a_decimal_comma_unless_it_could_mark_thousands(tmp_path):
+    path = write(tmp_path / "a.csv", "text;score\na;2,5\nb;2,4999\nc;10\n")
+    assert documents(path, score_column="score", min_score=2.5) == ["a", "c"]
+    with pytest.raises(UserError, match="line 2: score is '2,500', not a number"):
+        documents(write(path, "text;score\na;2,500\n"), score_column="score", min_score=3)
