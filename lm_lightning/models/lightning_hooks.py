@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import lightning as L
 import torch
@@ -262,14 +262,15 @@ class LightningHooks(L.LightningModule):
                 checkpoint["lr_schedulers"] = checkpoint["lr_schedulers"] or [{"last_epoch": checkpoint["global_step"]}]
 
     @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls: Any, checkpoint_path: Any, map_location: Any = None, *args: Any, strict: bool | None = None, **changes: Any
-    ) -> Self:
+    def load_from_checkpoint(
+        cls: Any, checkpoint_path: Any, map_location: Any = None, *args: Any, **changes: Any
+    ) -> Any:
         """Like Lightning's, but through `from_settings`, which needs no download. The default device is the CPU."""
         is_local = isinstance(checkpoint_path, str | Path) and "://" not in str(checkpoint_path)
         if args or "hparams_file" in changes or not is_local:
-            return super().load_from_checkpoint(checkpoint_path, map_location, *args, strict=strict, **changes)
+            return super().load_from_checkpoint(checkpoint_path, map_location, *args, **changes)
         changes.pop("weights_only", None)
+        strict = changes.pop("strict", None)
         checkpoint = storage.read_checkpoint(checkpoint_path)
         model = cls.from_settings(checkpoint[storage.KEY]["settings"] | changes)
         if strict is False:

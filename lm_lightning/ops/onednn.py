@@ -35,7 +35,7 @@ def _is_useful() -> bool:
 
 @cache
 def _is_amd_with_avx512() -> bool:
-    has = getattr(torch.cpu, "get_capabilities", dict)().get  # torch 2.9 cannot tell, and stays with MKL
+    has: Any = getattr(torch.cpu, "get_capabilities", dict)().get  # torch 2.9 cannot tell, and stays with MKL
     return bool(has("sse4a") and has("avx512_bf16") and not has("amx_tile"))  # only AMD has SSE4a
 
 

@@ -97,7 +97,7 @@ class TransformersTokenizer(Tokenizer):
     def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yield the text in one piece, because a later token may change the spacing of an earlier one."""
         whole, prompt = self.decode([*after, *ids]), self.decode(after)
-        if text := whole[len(commonprefix([whole, prompt])) :]:
+        if text := whole[len(commonprefix([whole, prompt])) :]:  # noqa: RUF071, as these are not paths
             yield text
 
     @cached_property

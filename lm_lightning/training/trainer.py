@@ -28,9 +28,10 @@ def as_list(value: Any) -> list[Any]:
 @contextmanager
 def explaining_options(*errors: type[Exception]) -> Iterator[None]:
     """Turn Lightning's refusal of an option into a message."""
+    refusals = (MisconfigurationException, *errors)
     try:
         yield
-    except (MisconfigurationException, *errors) as error:
+    except refusals as error:
         raise UserError(f"the trainer's options do not work here: {' '.join(str(error).split())}") from error
 
 
@@ -50,7 +51,7 @@ def build_trainer(options: dict[str, Any], loggers: list[Any]) -> L.Trainer:
         plugins.append(AtomicCheckpointIO())
     if options["enable_progress_bar"] is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks.append(Progress())
-    ours = {
+    ours: dict[str, Any] = {
         "callbacks": callbacks,
         "plugins": plugins,
         "logger": options["logger"] is not False and (loggers + as_list(options["logger"]) or False),

@@ -63,7 +63,7 @@ class StepTimer(Timer):
         if self.time_elapsed():  # a resumed run may have used its time; a fresh one takes at least a step
             super().on_fit_start(trainer, *args, **kwargs)
 
-    def on_train_batch_end(self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if step_has_ended(trainer, batch_idx):
             super().on_train_batch_end(trainer, model, outputs, batch, batch_idx)
 

@@ -71,9 +71,9 @@ class Progress(ProgressBar):
             tqdm.write(f"step {trainer.global_step}: validation {describe_scores(model.results, 'val')}")
             sys.stdout.flush()
 
-    on_test_start = on_validation_start
+    on_test_start = on_validation_start  # type: ignore[assignment]
     on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
-    on_test_end = on_validation_end
+    on_test_end = on_validation_end  # type: ignore[assignment]
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         for bar in (self._scoring, self._training):
