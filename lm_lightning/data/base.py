@@ -55,6 +55,8 @@ class Corpus(LightningDataModule):
     )
     """The options that may change on resume. Paths may, because `load_state_dict` compares the text itself."""
     usual_tokenizer: ClassVar[str] = "gpt2"
+    has_prompts = False  # whether many targets are IGNORE, so that the model gains by skipping its head for them
+    pack = False  # whether a batch has `documents`
     reduce_vocab = False
     rules = state.RULES
 

@@ -1,5 +1,7 @@
 """The base class of every architecture: what a subclass supplies, and how the parts fit together."""
 
+import inspect
+import logging
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
@@ -9,12 +11,14 @@ from torch import Tensor, nn
 
 from lm_lightning.batch import IGNORE
 from lm_lightning.errors import require, require_positive
-from lm_lightning.models import acceleration, accounting, scoring, serialization
+from lm_lightning.models import acceleration, accounting, packing, scoring, serialization
 from lm_lightning.models.cache import Cache
 from lm_lightning.models.lightning_hooks import LightningHooks
 from lm_lightning.ops.loss import Score
 from lm_lightning.optim.settings import OptimSettings
 from lm_lightning.tokenization import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -67,11 +71,16 @@ class LanguageModel(LightningHooks):
         self.hparams["optim"] = asdict(self.optim)  # a dataclass would not load with weights_only
         self.acceleration = acceleration.Acceleration(compile, activation_checkpointing)
         self.class_path = serialization.class_path(type(self))  # kept now, because sharding swaps the class
+        self.separates_documents = "documents" in inspect.signature(self.hidden).parameters
+        self.skips_unscored = False  # whether the head reads only the positions that are scored
 
     # What an architecture supplies. Only `hidden` is required.
 
     def hidden(self, ids: Tensor, cache: Cache | None = None) -> Tensor | Features:
-        """Map (batch, time) ids to the (batch, time, width) states that the head reads."""
+        """Map (batch, time) ids to the (batch, time, width) states that the head reads.
+
+        A model that can keep the documents of a packed window apart takes a third argument, `documents=None`.
+        """
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -120,15 +129,34 @@ class LanguageModel(LightningHooks):
 
     # How the parts fit together
 
-    def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
-        """Map (batch, time) ids to (batch, time, vocab) logits."""
-        return self.logits(self.features(ids, cache).hidden)
+    def setup(self, stage: str) -> None:
+        corpus = getattr(self.trainer, "datamodule", None)
+        if getattr(corpus, "pack", False) and not self.separates_documents:
+            uncompiled = " The run is not compiled, as those rows vary in shape: --data.pack false allows that."
+            if self.trainer.is_global_zero:
+                log.warning(
+                    f"{type(self).__name__} cannot keep packed conversations apart, so each is padded to a row of its "
+                    f"own.{uncompiled if self.acceleration.compile else ''}"
+                )
+            self.acceleration.compile = False
+        super().setup(stage)
+        self.skips_unscored = getattr(corpus, "has_prompts", False)
 
-    def features(self, ids: Tensor, cache: Cache | None = None) -> Features:
-        """Call `hidden`, and advance the cache."""
+    def forward(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Tensor:
+        """Map (batch, time) ids to (batch, time, vocab) logits."""
+        return self.logits(self.features(ids, cache, documents).hidden)
+
+    def features(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
+        """Call `hidden`, and advance the cache. With `documents`, each gets the states that it would get alone."""
         length = ids.shape[1] + (cache.position if cache else 0)
         self.check_window(length)
-        output = self.hidden(ids, cache)
+        require(cache is None or documents is None, "a cache cannot continue packed documents: pass only one of them")
+        if documents is None:
+            output = self.hidden(ids, cache)
+        elif self.separates_documents:
+            output = self.hidden(ids, None, documents=documents)  # type: ignore[call-arg]
+        else:
+            output = Features(*packing.run_unpacked(self, ids, documents))
         if cache:
             cache.position = length
         return output if isinstance(output, Features) else Features(output)
@@ -136,15 +164,19 @@ class LanguageModel(LightningHooks):
     def score(self, hidden: Tensor, targets: Tensor, z_weight: float = 0.0) -> Score:
         """The cross-entropy of the targets, computed without holding all the logits at once."""
         score = scoring.fused_score if self.has_linear_head() else scoring.module_score
+        if self.skips_unscored and not torch.compiler.is_compiling():
+            return scoring.sparse_score(score, self, hidden, targets, z_weight)
         return score(self, hidden, targets, z_weight)
 
     def has_linear_head(self) -> bool:
         """Whether `logits` is only the matmul, scale and cap that the fused loss computes."""
         return type(self).logits is LanguageModel.logits and scoring.is_plain_linear(self.head)
 
-    def objective(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def objective(
+        self, inputs: Tensor, targets: Tensor, documents: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Return the training loss summed over scored tokens, each token's nats, and the means to log."""
-        features = self.features(inputs)
+        features = self.features(inputs, None, documents)
         total, nats, z = self.score(features.hidden, targets, self.z_loss)
         tokens = (targets != IGNORE).sum()
         means = features.stats | ({"z_loss": z / tokens.clamp(min=1)} if self.z_loss else {})

@@ -59,10 +59,15 @@ def _join(values: Sequence[Any]) -> Any:
     return pad_sequence([value[0] for value in values], batch_first=True)
 
 
-def token_positions(x: Tensor, cache: Cache | None) -> Tensor:
-    """The position of each token of x, which is (batch, time, ...): (batch, time), or (1, time) if all rows agree."""
+def token_positions(x: Tensor, cache: Cache | None, documents: Tensor | None = None) -> Tensor:
+    """The position of each token of x, which is (batch, time, ...): (batch, time), or (1, time) if all rows agree.
+
+    In a packed window, positions start from 0 wherever `documents` changes.
+    """
     start = cache.position if cache else 0
     positions = torch.arange(start, start + x.shape[1], device=x.device)[None]
+    if documents is not None:
+        return positions - torch.where(documents != documents.roll(1, 1), positions, 0).cummax(1).values
     if cache is None or cache.shortfall is None:
         return positions
     return positions - cache.shortfall.to(x.device)[:, None]

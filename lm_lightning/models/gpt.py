@@ -56,9 +56,10 @@ class BigramEmbedding(nn.Module):
         self.table = nn.Embedding(rows, width)
         nn.init.zeros_(self.table.weight)
 
-    def forward(self, ids: Tensor, cache: Cache | None) -> Tensor:
+    def forward(self, ids: Tensor, cache: Cache | None, documents: Tensor | None = None) -> Tensor:
         tokens = cache.with_past(self, ids + 1, 1) if cache else F.pad(ids + 1, (1, 0))  # 0 marks the start
-        mixed = (tokens[:, :-1] * 1_000_003 + tokens[:, 1:]) * 1_103_515 % (2**31 - 1)
+        before = tokens[:, :-1] if documents is None else tokens[:, :-1] * (token_positions(ids, None, documents) > 0)
+        mixed = (before * 1_000_003 + tokens[:, 1:]) * 1_103_515 % (2**31 - 1)
         return self.table((mixed ^ (mixed >> 13)) % self.table.num_embeddings)
 
 
@@ -137,11 +138,11 @@ class GPT(LanguageModel):
             self.head.weight = self.embedding.weight
             nn.init.normal_(self.embedding.weight, std=min(0.02, 4 / width))
 
-    def hidden(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+    def hidden(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Tensor:
         x = self.embedding(ids)
-        x = self.dropout(x if self.bigram is None else x + self.bigram(ids, cache))
-        rotary = rotary_at(token_positions(ids, cache), self.head_dim, self.rope_theta)
-        mask = attention_mask(ids, cache)
+        x = self.dropout(x if self.bigram is None else x + self.bigram(ids, cache, documents))
+        rotary = rotary_at(token_positions(ids, cache, documents), self.head_dim, self.rope_theta)
+        mask = attention_mask(ids, cache, documents)
         for block in self.blocks:
             x = block(x, rotary, mask, cache)
         return self.norm(x)

@@ -127,7 +127,7 @@ class LightningHooks(L.LightningModule):
         """Return the mean loss of the micro-batch's scored tokens."""
         batch = as_batch(batch)
         self.acceleration.before_forward(self)
-        total, nats, means = self.objective(batch["inputs"], batch["targets"])
+        total, nats, means = self.objective(batch["inputs"], batch["targets"], batch.get("documents"))
         tokens = self.totals.add(nats, batch, means)
         # Every scored token must weigh the same, but their number is known only after the step's last micro-batch.
         # So the gradient is divided by a constant here, and `configure_gradient_clipping` corrects it.
@@ -214,7 +214,7 @@ class LightningHooks(L.LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         batch = as_batch(batch)
-        nats = self.score(self.features(batch["inputs"]).hidden, batch["targets"]).nats
+        nats = self.score(self.features(batch["inputs"], None, batch.get("documents")).hidden, batch["targets"]).nats
         self._scores["current"].update(nats, batch)
 
     def on_validation_epoch_end(self) -> None:
@@ -241,8 +241,8 @@ class LightningHooks(L.LightningModule):
         """For ids alone, return the logits. For a batch with targets, return each target's nats (0 if not scored)."""
         batch = as_batch(batch, needs_targets=False)
         if "targets" not in batch:
-            return self(batch["inputs"])
-        return self.score(self.features(batch["inputs"]).hidden, batch["targets"]).nats
+            return self(batch["inputs"], None, batch["documents"]) if "documents" in batch else self(batch["inputs"])
+        return self.score(self.features(batch["inputs"], None, batch.get("documents")).hidden, batch["targets"]).nats
 
     # Checkpoints
 

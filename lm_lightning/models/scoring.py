@@ -1,5 +1,6 @@
-"""The two ways in which `LanguageModel.score` goes from hidden states to a cross-entropy."""
+"""The ways in which `LanguageModel.score` goes from hidden states to a cross-entropy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,6 +33,15 @@ def fused_score(model: Any, hidden: Tensor, targets: Tensor, z_weight: float) ->
         scale=model.logit_scale,
         softcap=model.logit_softcap,
     )
+
+
+def sparse_score(score: Callable[..., Score], model: Any, hidden: Tensor, targets: Tensor, z_weight: float) -> Score:
+    """Apply `score` to the scored positions only, which spares the head a prompt. It waits for the device once."""
+    is_ignored = targets.flatten() == IGNORE
+    count = max(1, -(-int((~is_ignored).sum()) // 16)) * 16  # few distinct shapes, and never an empty one
+    kept = is_ignored.byte().argsort(stable=True)[:count]
+    objective, nats, z = score(model, hidden.flatten(0, 1)[None, kept], targets.flatten()[None, kept], z_weight)
+    return Score(objective, nats.new_zeros(targets.numel()).index_copy(0, kept, nats[0]).view_as(targets), z)
 
 
 def module_score(model: Any, hidden: Tensor, targets: Tensor, z_weight: float) -> Score:

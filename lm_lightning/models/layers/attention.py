@@ -31,8 +31,13 @@ def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 
-def attention_mask(ids: Tensor, cache: Cache | None) -> Tensor | None:
-    """(batch, 1, queries, keys) for a cache whose rows differ in length. None where the causal rule is enough."""
+def attention_mask(ids: Tensor, cache: Cache | None, documents: Tensor | None = None) -> Tensor | None:
+    """(batch, 1, queries, keys) for packed documents, or for a cache whose rows differ in length.
+
+    None where the causal rule is enough.
+    """
+    if documents is not None:
+        return (documents[:, :, None] == documents[:, None]).tril()[:, None]
     if cache is None or cache.shortfall is None:
         return None
     keys = torch.arange(cache.position + ids.shape[1], device=ids.device)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lm_lightning import storage
 from lm_lightning.errors import require
 from lm_lightning.models.base import Features, LanguageModel
-from lm_lightning.models.cache import Cache
+from lm_lightning.models.cache import Cache, token_positions
 from lm_lightning.models.pretrained import router
 from lm_lightning.models.pretrained.head import run_to_head, scale_and_cap
 from lm_lightning.models.pretrained.network import (
@@ -95,6 +95,7 @@ class Pretrained(LanguageModel):
                 self.network.set_attn_implementation("eager")
             self._find_parts()
             self._check_causal()
+            self.separates_documents = self.separates_documents and not for_gpu and self._can_pack()
             if for_gpu:
                 self.network.set_attn_implementation(attn_implementation)
         self.train(not trained)
@@ -145,9 +146,28 @@ class Pretrained(LanguageModel):
             f"{self.hparams['name'] or 'This model'} looks at later tokens, so it is not a causal language model",
         )
 
-    def hidden(self, ids: Tensor, cache: Cache | None = None) -> Features:
+    @torch.no_grad()
+    def _can_pack(self) -> bool:
+        """Whether positions that restart keep documents apart, as `transformers` arranges for most attention models."""
+        kinds = getattr(self.network.config.get_text_config(), "layer_types", None) or ()
+        has_conv = any(isinstance(module, nn.Conv1d) for block in self.blocks for module in block.modules())
+        takes_positions = "position_ids" in inspect.signature(self.network.forward).parameters
+        if has_conv or set(kinds) - {"full_attention", "sliding_attention"} or not takes_positions:
+            return False  # a recurrence may start too weak for the probe below to notice its leak
+        ids = self._probe_ids()
+        try:
+            packed = self.hidden(ids, documents=(torch.arange(4, device=ids.device) // 2).expand(2, 4)).hidden
+            apart = self.hidden(ids.view(4, 2)).hidden.view_as(packed)
+        except Exception:  # a family may refuse such positions in any way
+            return False
+        rounding = 1e-4 if self.network.dtype == torch.float32 else 0.02
+        return bool((packed - apart).float().norm() < rounding * apart.float().norm())
+
+    def hidden(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
         """Return the head's input. If the head cannot be separated from the rest, return the logits."""
         options: dict[str, Any] = {"use_cache": cache is not None, "return_dict": True}
+        if documents is not None:
+            options["position_ids"] = token_positions(ids, None, documents)
         if cache:
             require(self.uses_cache, "this model does not return its cache: call it on the whole sequence")
             options[self._cache_argument] = cache[self].get("past")

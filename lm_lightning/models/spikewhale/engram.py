@@ -34,16 +34,16 @@ class Engram(nn.Module):
         self.gamma = nn.Parameter(torch.ones(width))
         self.bias = nn.Parameter(torch.full((width,), -1.0))
 
-    def forward(self, ids: Tensor, embedded: Tensor, cache: Cache | None) -> Tensor:
-        memory = self.up(self.look_up(ids, cache))
+    def forward(self, ids: Tensor, embedded: Tensor, cache: Cache | None, documents: Tensor | None = None) -> Tensor:
+        memory = self.up(self.look_up(ids, cache, documents))
         gate = self.gate(torch.cat([memory.to(embedded.dtype), embedded], -1))
         return memory * (self.gamma / 2) * (1 + torch.erf(self.bias.addcmul(self.alpha, gate)))
 
-    def look_up(self, ids: Tensor, cache: Cache | None) -> Tensor:
+    def look_up(self, ids: Tensor, cache: Cache | None, documents: Tensor | None = None) -> Tensor:
         """At each position, the mean of the rows of all n-grams that end there."""
-        back = self.orders - 1
+        back, positions = self.orders - 1, token_positions(ids, cache, documents)
         # (batch, time, orders, 1): false for an n-gram that would begin before the text does
-        complete = token_positions(ids, cache)[..., None, None] >= torch.arange(self.orders, device=ids.device)[:, None]
+        complete = positions[..., None, None] >= torch.arange(self.orders, device=ids.device)[:, None]
         ids = cache.with_past(self, ids, back) if cache else F.pad(ids, (back, 0))
         hashes = [ngram_hashes(ids[:, back - order :], order + 1, self.heads) for order in range(self.orders)]
         rows = torch.stack(hashes, 2) % self.rows + self.rows * torch.arange(self.heads, device=ids.device)

@@ -169,12 +169,13 @@ class SpikeWhale(LanguageModel):
             self.head.weight = self.embedding.weight
         self.mtp = nn.ModuleList(linear(width, width, std=0) for _ in range(mtp_heads))
 
-    def hidden(self, ids: Tensor, cache: Cache | None = None) -> Features:
+    def hidden(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
         x = self.embedding(ids)
         if self.engram is not None:
-            x = x + self.engram(ids, x, cache)
-        rotary = rotary_at(token_positions(ids, cache), self.rope_dim, self.rope_theta) if self.rope_dim else None
-        mask = attention_mask(ids, cache)
+            x = x + self.engram(ids, x, cache, documents)
+        positions = token_positions(ids, cache, documents)
+        rotary = rotary_at(positions, self.rope_dim, self.rope_theta) if self.rope_dim else None
+        mask = attention_mask(ids, cache, documents)
         streams = [x.clone() for _ in range(self.streams)]  # a compiled block must not get the same tensor twice
         routings = []
         for layer, block in enumerate(self.blocks):

@@ -1,0 +1,43 @@
+"""Run a packed window through a model that cannot keep its documents apart: each gets a padded row of its own."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lm_lightning.models.cache import token_positions
+
+
+def run_unpacked(
+    model: Any, ids: Tensor, documents: Tensor
+) -> tuple[Tensor, dict[str, tuple[float, Tensor]], dict[str, Tensor]]:
+    """Return the fields of `Features`, with the hidden states back in the packed layout."""
+    states, places = [], []
+    losses: dict[str, tuple[float, Any]] = {}
+    stats: dict[str, Any] = {}
+    is_sharded = hasattr(model, "unshard")  # every rank must then make the same number of calls
+    for index, is_real in _rows(documents, one_group=is_sharded):
+        features = model.features(ids.flatten()[index])
+        states.append(features.hidden[is_real])
+        places.append(index[is_real])
+        share = len(places[-1]) / ids.numel()
+        for name, (weight, mean) in features.losses.items():
+            losses[name] = weight, losses.get(name, (weight, 0))[1] + share * mean
+        for name, value in features.stats.items():
+            stats[name] = stats.get(name, 0) + share * value
+    return torch.cat(states)[torch.cat(places).argsort()].unflatten(0, ids.shape), losses, stats
+
+
+def _rows(documents: Tensor, one_group: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    """Group the documents by length, within a factor of two, so that padding never doubles the work.
+
+    Yields each group's (documents, longest) indices into the flattened batch, and which of them are not padding.
+    """
+    starts = (token_positions(documents, None, documents) == 0).flatten().nonzero()[:, 0]
+    lengths = starts.diff(append=starts.new_tensor([documents.numel()]))
+    groups = torch.zeros_like(lengths) if one_group else lengths.float().log2().ceil()
+    for group in groups.unique():
+        start, length = starts[groups == group, None], lengths[groups == group, None]
+        steps = torch.arange(int(length.max()), device=documents.device)
+        yield start + steps.minimum(length - 1), steps < length
