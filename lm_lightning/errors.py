@@ -39,3 +39,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
 def printable(text: str) -> str:
     """Replace the control characters that a terminal would obey. Newlines and tabs stay."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    texts = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")  # last: cuBLAS, cuFFT
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(t in str(error) for t in texts))

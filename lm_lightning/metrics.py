@@ -1,7 +1,7 @@
 """Loss, perplexity and bits per byte. Each is a ratio of float64 sums."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,6 +11,8 @@ from torchmetrics import Metric
 from lm_lightning.batch import IGNORE, Batch
 
 __all__ = ["TextMetrics"]
+
+COUNTS = ("tokens", "skipped", "skipped_in_a_row")
 
 
 def sum_device(device: torch.device) -> torch.device:
@@ -76,53 +78,69 @@ class TextMetrics(Metric):
         return results
 
 
-class TrainTotals:
-    """The sums behind the training metrics. They stay on the device until `report`, so that a step never waits.
+Sums = dict[str, Tensor]
+"""The key "" holds the four sums of `_terms`. Other keys hold auxiliary losses and statistics, summed over tokens."""
 
-    In `step` and `recent`, the key "" holds the four sums of `_terms`. Other keys hold auxiliary losses and statistics.
+
+def training_sums(nats: Tensor, batch: Batch, means: dict[str, Tensor]) -> Sums:
+    """The sums of one micro-batch. `means` are any other means over its scored tokens."""
+    sums = _terms(nats, batch).sum((1, 2))
+    return {"": sums} | {name: mean.detach().to(sums.device).view(1) * sums[1] for name, mean in means.items()}
+
+
+def count_step(counts: Tensor, recent: Sums, step: Sums, grad_norm: Tensor) -> tuple[Tensor, Sums, Tensor, Tensor]:
+    """Add a step to the totals. Return the new counts and recent sums, the recent loss, and 1 if the step is skipped.
+
+    `counts` holds the scored tokens, the skipped steps, and the latest skipped steps in a row.
     """
+    finite = grad_norm.isfinite()
+    kept = finite.to(counts.device)
+    tokens, skipped, in_a_row = counts.unbind()
+    counts = torch.stack([tokens + step[""][1] if step else tokens, skipped + ~kept, (in_a_row + 1) * ~kept])
+    recent = {name: recent[name] + torch.where(kept, sums, 0) for name, sums in step.items()}
+    loss = recent[""][0] / recent[""][1] if recent else counts[0] * math.nan
+    return counts, recent, loss, (~finite).float()
+
+
+class TrainTotals:
+    """The sums behind the training metrics. They stay on the device until `report`, so that a step never waits."""
 
     def __init__(self) -> None:
-        self.step: dict[str, Tensor] = {}  # the step in progress
-        self.recent: dict[str, Tensor] = {}  # the finished steps since the last report
+        self.step: Sums = {}  # the step in progress
+        self.recent: Sums = {}  # the finished steps since the last report
+        self.recent_loss = torch.tensor(math.nan)
+        self.counts = torch.zeros(3, dtype=torch.float64)  # as in `count_step`
         self.divisor = 0  # what `training_step` divides each micro-batch's summed loss by
-        self.tokens: Tensor | float = 0.0
-        self.skipped: Tensor | float = 0.0
-        self.skipped_in_a_row: Tensor | float = 0.0
         self.latest: dict[str, Any] = {}  # the last step's rate and gradient norm
 
-    def add(self, nats: Tensor, batch: Batch, means: dict[str, Tensor]) -> Tensor:
-        """Count a micro-batch, with any other per-token means. Return its number of scored tokens."""
-        sums = _terms(nats, batch).sum((1, 2))
-        added = {"": sums} | {name: mean.detach().to(sums.device).view(1) * sums[1] for name, mean in means.items()}
-        for name, value in added.items():
-            self.step[name] = self.step.get(name, 0) + value
-        return sums[1].to(nats)
+    tokens = property(lambda self: self.counts[0])
+    skipped = property(lambda self: self.counts[1])
+    skipped_in_a_row = property(lambda self: self.counts[2])
 
-    def close_step(self, accumulation: int, world_size: int) -> Tensor:
-        """Sum the step over the ranks. Return the factor that makes the gradient a mean over its scored tokens."""
-        if not self.step:  # a subclass has its own `training_step`, whose loss needs no correction
-            return torch.ones(())
-        if world_size > 1:
+    def add(self, sums: Sums) -> None:
+        """Add a micro-batch. The sums are copied, because a CUDA graph reuses their memory."""
+        for name, value in sums.items():
+            self.step[name] = self.step.get(name, 0) + value
+
+    def close_step(self, world_size: int) -> Tensor | None:
+        """Sum the step over the ranks, and return its scored tokens. None if a subclass has its own `training_step`."""
+        if self.step and world_size > 1:
             sums = torch.cat(list(self.step.values()))
             torch.distributed.all_reduce(sums)  # `strategy.reduce` would add a barrier, which makes the host wait
             self.step = dict(zip(self.step, sums.split([len(each) for each in self.step.values()]), strict=True))
-        return self.divisor * accumulation * world_size / self.step[""][1].clamp(min=1)
+        return self.step[""][1] if self.step else None
 
-    def count_step(self, grad_norm: Tensor, lr: float) -> None:
-        """Add the closed step to the totals. A step whose gradient is not finite counts as skipped."""
-        finite = grad_norm.isfinite().to(sum_device(grad_norm.device))
-        self.skipped = self.skipped + (~finite).double()
-        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * (~finite).double()
-        if self.step:
-            self.tokens = self.tokens + self.step[""][1]
-        for name, sums in self.step.items():
-            self.recent[name] = self.recent.get(name, 0) + torch.where(finite, sums, 0)
+    def finish_step(self, grad_norm: Tensor, lr: float, count: Callable[..., Any] = count_step) -> Tensor:
+        """Add the closed step to the totals. Return 1 if its gradient is not finite, and otherwise 0."""
+        for name in self.step.keys() - self.recent.keys():
+            self.recent[name] = torch.zeros_like(self.step[name])
+        recent = {name: self.recent[name] for name in self.step}
+        counts = self.counts.to(sum_device(grad_norm.device))
+        self.counts, recent, self.recent_loss, failed = count(counts, recent, self.step, grad_norm)
+        self.recent |= recent
         self.step = {}
         self.latest = {"lr": lr, "grad_norm": grad_norm}
-
-    def recent_loss(self) -> Tensor:
-        return self.recent[""][0] / self.recent[""][1]
+        return failed
 
     def report(self) -> dict[str, float]:
         """The means since the last report, without the skipped steps."""
@@ -135,16 +153,14 @@ class TrainTotals:
 
     def state_dict(self) -> dict[str, Any]:
         """The finished steps only, as a checkpoint holds no half-accumulated gradient."""
-        counts = {name: float(getattr(self, name)) for name in ("tokens", "skipped", "skipped_in_a_row")}
+        counts = dict(zip(COUNTS, self.counts.tolist(), strict=True))
         latest = {name: float(value) for name, value in self.latest.items()}
         return counts | {"recent": {name: sums.tolist() for name, sums in self.recent.items()}, "latest": latest}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
         totals = cls()
-        totals.tokens = state["tokens"]
-        totals.skipped = state["skipped"]
-        totals.skipped_in_a_row = state["skipped_in_a_row"]
+        totals.counts = torch.tensor([state[name] for name in COUNTS], dtype=torch.float64)
         totals.latest = state.get("latest", {})
         for name, sums in state["recent"].items():
             totals.recent[name] = torch.tensor(sums, dtype=torch.float64, device=sum_device(device))

@@ -1,3 +1,4 @@
+import logging
 import os
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +12,9 @@ if not import_module("torch").cuda.is_available():  # torch reads its threads on
     os.environ["TRITON_INTERPRET"] = "1"
 if SHARED := os.environ.get("LM_LIGHTNING_TEST_DATA"):
     os.environ["TIKTOKEN_CACHE_DIR"] = str(Path(SHARED).resolve() / "data" / "tiktoken_cache")
+
+# pytest gives its handlers to every logger that does not propagate, and with one, torch's compiler logs all it does.
+logging.getLogger("torch.__trace").propagate = True
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import ReduceLROnPlateau, instantiate_class
 from lm_lightning import convert, storage
 from lm_lightning.checkpoint import import_class
 from lm_lightning.data import Corpus
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import UserError, is_out_of_memory, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.models.lightning_hooks import PRECISION_WARNINGS
 from lm_lightning.models.serialization import class_path
@@ -118,7 +118,7 @@ def _build_model(config: Namespace, corpus: Corpus, origin: dict[str, Any] | Non
         else:
             model = cls(**arguments)
     except (RuntimeError, MemoryError) as error:
-        if not hardware.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise UserError(f"a {cls.__name__} of these sizes does not fit in this machine's memory: shrink it") from error
     model.tokenizer = corpus.tokenizer

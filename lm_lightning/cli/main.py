@@ -14,6 +14,7 @@ from lm_lightning import checkpoint, data, storage
 from lm_lightning.cli import COMMANDS, building, options
 from lm_lightning.data.leaks import check_held_out
 from lm_lightning.errors import UserError, require
+from lm_lightning.training.dry_run import dry_run
 from lm_lightning.training.evaluate import evaluate
 from lm_lightning.training.run.folder import RunFolder
 
@@ -54,10 +55,18 @@ class FitCLI(CLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         purpose = "A checkpoint or run folder to resume or branch from, instead of this run folder's last.ckpt."
         parser.add_argument("--ckpt_path", type=str | None, help=purpose)
+        purpose = "Print the plan, and the memory and time that a few real steps suggest. Nothing is kept."
+        parser.add_argument("--dry_run", action="store_true", help=purpose)
 
     def execute(self) -> None:
         config = self.config
+        is_dry = config.pop("dry_run")
         with ExitStack() as cleanup:
+            if is_dry:
+                config["trainer.logger"] = False
+                config.run_dir = config["trainer.default_root_dir"] = cleanup.enter_context(
+                    tempfile.TemporaryDirectory()
+                )
             if steps := int(config.trainer.fast_dev_run):  # as in Lightning: a few batches, and nothing is kept
                 short = {"trainer.max_steps": steps, "trainer.limit_val_batches": steps, "trainer.logger": None}
                 for name, value in (options.BUDGETS | short | {"trainer.fast_dev_run": False}).items():
@@ -69,7 +78,11 @@ class FitCLI(CLI):
                 config.run_dir = str(Path("runs", f"{name}-{building.build_corpus(config).name}"))
             folder = RunFolder(config.run_dir)
             cleanup.callback(folder.unlock)
-            building.build_run(self.parser, config, folder, self.typed).fit()
+            run = building.build_run(self.parser, config, folder, self.typed)
+            if is_dry:
+                dry_run(run)
+            else:
+                run.fit()
 
 
 class ScoreCLI(CLI):

@@ -1,60 +1,183 @@
-"""Compilation and activation checkpointing. They change a block in place, so its parameters keep their names."""
+"""A model's `compile` and `activation_checkpointing` options: whether a step is compiled, and which parts of it.
+
+A compiled step has up to four graphs. One runs for each micro-batch, from the embedding to the metric sums, and is
+the one that CUDA graphs replay. The others run once a step: clipping, the running totals, and Muon.
+"""
 
 import importlib.util
 import logging
 import os
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lm_lightning.errors import require
+from lm_lightning.models import estimates
 from lm_lightning.ops.onednn import route_linears
 
 log = logging.getLogger(__name__)
 
-# The `torch.compile` modes that replay CUDA graphs, and for each the same mode without them.
-GRAPH_MODES: dict[bool | str, str] = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-COMPILE_MODES = (*GRAPH_MODES.values(), *GRAPH_MODES)
+MODES = {  # the modes of `torch.compile`, as: whether it replays CUDA graphs, and whether it tunes its matmuls
+    "default": (False, False),
+    "reduce-overhead": (True, False),
+    "max-autotune": (True, True),
+    "max-autotune-no-cudagraphs": (False, True),
+}
+GPUS = ("cuda",)  # the devices that have CUDA graphs, and on which `auto` compiles
 
 
-@dataclass
 class Acceleration:
-    """A model's `compile` and `activation_checkpointing` options."""
+    """Applies the options. The first training step decides whether to compile, because it knows the run's size.
 
-    compile: bool | str
-    recompute: bool
+    Attributes:
+        choice: What `auto` has chosen on a GPU, or None. Checkpoints store it, so that a run chooses only once.
+        budget_seconds: The run's length, if it is given in time.
+    """
 
-    def __post_init__(self) -> None:
-        require(self.compile in (True, False, *COMPILE_MODES), f"compile is true, false or one of {COMPILE_MODES}")
+    def __init__(self, compile: bool | str, recompute: bool) -> None:
+        require(compile in ("auto", True, False, *MODES), f"compile is auto, true, false or one of {', '.join(MODES)}")
+        self.compile, self.recompute = compile, recompute
+        self.choice: bool | None = None
+        self.budget_seconds: float | None = None
+        self._has_decided = False
+        self._loss: Any = None
+        self._updates: dict[Callable[..., Any], Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model, such as weight averaging makes, starts with nothing compiled."""
+        return vars(self) | {"_has_decided": False, "_loss": None, "_updates": {}}
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._loss and self._loss.fast)
+
+    @property
+    def seconds(self) -> float:
+        """The time that this `fit` has spent on compiling."""
+        return sum(part.seconds for part in (self._loss, *self._updates.values()) if part)
 
     def apply(self, model: Any, device: torch.device) -> None:
-        if self.compile and (missing := missing_compiler(device)):
-            log.warning(f"Compiling needs {missing}, which was not found. The run continues uncompiled.")
-            self.compile = False
-        if self.recompute and device.type == "cuda" and self.compile in GRAPH_MODES:
-            self.compile = GRAPH_MODES[self.compile]  # torch fails to replay a graph that a recomputation feeds
-            log.warning(f"CUDA graphs do not work with activation checkpointing. The run compiles as {self.compile}.")
+        """Change the blocks in place, so that their parameters keep their names."""
+        self.release()
+        self.choice = None
         for block in model.blocks:
-            if device.type == "cpu" and not self.compile:
+            if device.type == "cpu" and self.compile in ("auto", False):
                 route_linears(block)
-            if self.compile or self.recompute:
-                block.forward = _TrainingForward(block, self.compile, self.recompute)
+            if self.recompute:
+                block.forward = partial(_recomputed, block)
 
-    @torch.no_grad()
-    def before_forward(self, model: Any) -> None:
-        """Copy the accumulated gradients out of the CUDA graphs' memory, which the next replay overwrites."""
-        if self.compile not in GRAPH_MODES or model.device.type != "cuda":
+    def release(self) -> None:
+        """Drop the compiled code, and with it the memory that CUDA graphs hold."""
+        if self._loss:
+            torch.compiler.reset()
+        self._has_decided, self._loss, self._updates = False, None, {}
+
+    def loss(self, function: Callable[..., Any], model: Any, batch: Any, *args: Any) -> Any:
+        """Return `function(model, batch, *args)`, which starts with a micro-batch's loss."""
+        if not self._has_decided:
+            self._has_decided = True
+            self._loss = self._compile_loss(function, model, batch["inputs"].numel())
+        if not self._loss:
+            return function(model, batch, *args)
+        with self._timed_if_unchecked(model):
+            result = self._loss(model, batch, *args)
+        self.choice = self.choice and self.is_compiled
+        return result
+
+    def update(self, function: Callable[..., Any], label: str, tolerance: float = 0.01) -> Callable[..., Any]:
+        """The form in which to run a function that follows the step's last backward pass.
+
+        With several ranks it stays plain: each rank tunes its own kernels, so the copies of the weights could drift.
+        """
+        if not (self.is_compiled and self._is_alone):
+            return function
+        if function not in self._updates:
+            from lm_lightning.models.compiled import Compiled
+
+            self._updates[function] = Compiled(function, label, tolerance)
+        return self._updates[function]
+
+    @contextmanager
+    def accumulating(self, model: Any) -> Iterator[None]:
+        """Surround a backward pass. It adds the gradients up in one operation, where autograd takes one for each."""
+        if not self._has_decided and self.compile not in ("auto", False):
+            self._has_decided = True
+            log.warning("The model has its own training_step, so it runs uncompiled.")
+        if not self.is_compiled or self._loss.sharded:
+            with self._timed_if_unchecked(model):
+                yield
             return
-        if parameters := [parameter for parameter in model.parameters() if parameter.grad is not None]:
-            copies = torch._foreach_mul([parameter.grad for parameter in parameters], 1)
-            for parameter, copy in zip(parameters, copies, strict=True):
-                parameter.grad = copy
-        torch.compiler.cudagraph_mark_step_begin()
+        parameters = list(model.parameters())
+        fresh = [parameter for parameter in parameters if parameter.grad is None]
+        # DDP averages whatever `grad` holds during the backward pass, so there autograd has to do the adding.
+        earlier = {p: p.grad for p in parameters if p.grad is not None and self._is_alone}
+        for parameter in earlier:
+            parameter.grad = None
+        yield
+        if both := [parameter for parameter in earlier if parameter.grad is not None]:
+            torch._foreach_add_([earlier[p] for p in both], [p.grad for p in both])
+        fresh = [parameter for parameter in fresh if parameter.grad is not None]
+        if fresh and self._loss.options["triton.cudagraphs"]:  # the next replay overwrites a graph's outputs
+            earlier |= zip(fresh, torch._foreach_mul([p.grad for p in fresh], 1), strict=True)
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient
+
+    def _timed_if_unchecked(self, model: Any) -> Any:
+        """A sharded model has no comparison to compile in, so its first step counts as compilation."""
+        is_first = self.is_compiled and self._loss.sharded and model.global_step == self._first_step
+        return self._loss.timed() if is_first else nullcontext()
+
+    def _compile_loss(self, function: Callable[..., Any], model: Any, tokens: int) -> Any:
+        trainer, is_auto, on_gpu = model.trainer, self.compile == "auto", model.device.type in GPUS
+        sharded = isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy)
+        if is_auto and on_gpu and self.choice is None:
+            self.choice = self._is_worth_compiling(model, tokens, sharded)
+        if not (on_gpu and self.choice if is_auto else self.compile):
+            return None
+        if missing := missing_compiler(model.device):
+            log.warning(f"Compiling needs {missing}, which was not found. The run continues uncompiled.")
+            return None
+
+        mode = "reduce-overhead" if is_auto else "default" if self.compile is True else str(self.compile)
+        graphs, tunes = MODES[mode]
+        graphs = graphs and on_gpu
+        if graphs and (self.recompute or sharded):
+            graphs = False
+            log.warning("CUDA graphs cannot be used with activation checkpointing or FSDP. The step has none.")
+        log.info(f"Compiling the training step{', with CUDA graphs' if graphs else ''}. The first time takes minutes.")
+        from lm_lightning.models.compiled import CompiledLoss  # importing the compiler takes a second
+
+        self._is_alone = trainer.world_size == 1 and not sharded
+        self._first_step = trainer.global_step
+        options = {"triton.cudagraphs": graphs, "max_autotune": tunes}
+        return CompiledLoss(function, allow_breaks=not is_auto, sharded=sharded, **options)
+
+    def _is_worth_compiling(self, model: Any, tokens: int, sharded: bool) -> bool:
+        trainer = model.trainer
+        batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
+        seconds = min(batches * estimates.eager_seconds(model, tokens), self.budget_seconds or float("inf"))
+        if sharded:
+            log.info(
+                "FSDP cannot be captured whole, so the run is uncompiled. --model.compile true compiles its parts."
+            )
+        elif seconds < 2 * estimates.compile_seconds(model):
+            log.info("The run is too short to repay compiling. --model.compile reduce-overhead compiles it anyway.")
+        else:
+            return True
+        return False
+
+
+def _recomputed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return type(block).forward(block, *args, **kwargs)
+    return checkpoint(partial(type(block).forward, block), *args, use_reentrant=False, **kwargs)
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -65,18 +188,3 @@ def missing_compiler(device: torch.device) -> str | None:
         return None if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang", "cl"))) else "a C compiler"
     names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
     return None if any(map(shutil.which, names)) else f"a C++ compiler ({' or '.join(names)})"
-
-
-class _TrainingForward:
-    """Replaces a block's `forward`. Validation and decoding run uncompiled, as each new shape would compile again."""
-
-    def __init__(self, block: nn.Module, compile: bool | str, recompute: bool) -> None:
-        self.plain = self.fast = partial(type(block).forward, block)
-        if compile:
-            mode = compile if isinstance(compile, str) else None
-            self.fast = partial(torch.compile(type(block).forward, mode=mode, dynamic=False), block)
-        if recompute:
-            self.fast = partial(checkpoint, self.fast, use_reentrant=False)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.fast if torch.is_grad_enabled() else self.plain)(*args, **kwargs)

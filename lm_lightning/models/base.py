@@ -37,7 +37,8 @@ class LanguageModel(LightningHooks):
         vocab_size: Number of token ids. The command line takes it from the corpus.
         seq_len: Length of the training windows. The command line takes it from the corpus.
         optim: The optimiser and its schedule.
-        compile: Compile each block for training: true, or a `torch.compile` mode.
+        compile: Compile the training step: true, false or a `torch.compile` mode. `auto` compiles with CUDA graphs on
+            a GPU, if the run is long enough to repay it.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         init_from: A checkpoint whose weights and tokenizer a new run starts from.
     """
@@ -57,7 +58,7 @@ class LanguageModel(LightningHooks):
         vocab_size: int,
         seq_len: int = 512,
         optim: OptimSettings | None = None,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
         activation_checkpointing: bool = False,
         init_from: str | None = None,
     ) -> None:
@@ -136,7 +137,7 @@ class LanguageModel(LightningHooks):
             if self.trainer.is_global_zero:
                 log.warning(
                     f"{type(self).__name__} cannot keep packed conversations apart, so each is padded to a row of its "
-                    f"own.{uncompiled if self.acceleration.compile else ''}"
+                    f"own.{uncompiled if self.acceleration.compile not in (False, 'auto') else ''}"
                 )
             self.acceleration.compile = False
         super().setup(stage)

@@ -2,10 +2,12 @@
 
 It differs from Llama in four ways: QK-norm, a squared ReLU by default, output projections that start at zero, and
 rotary pairs of adjacent entries. One linear layer computes queries, keys and values, and one both inputs of SwiGLU.
+Value embeddings and residual scalars are options, in the form that nanochat takes from modded-nanogpt.
 """
 
 from typing import Any, Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -14,6 +16,34 @@ from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
 from lm_lightning.models.layers import FeedForward, RMSNorm, rotary_at, rotate
 from lm_lightning.models.layers.attention import attention_mask, causal_attention, with_past_keys
+from lm_lightning.ops.norm import rms_norm
+
+
+class ValueEmbedding(nn.Module):
+    """What is added to the values of head h: 3 sigmoid(g_h · x[:12]) E[token]_h."""
+
+    def __init__(self, vocab_size: int, width: int, heads: int, head_dim: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(vocab_size, heads * head_dim)
+        self.gate = nn.Linear(min(12, width), heads, bias=False)
+        nn.init.uniform_(self.table.weight, -((3 / width) ** 0.5), (3 / width) ** 0.5)
+        nn.init.uniform_(self.gate.weight, 0, 0.02)
+
+    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
+        gates = 3 * self.gate(x[..., : self.gate.in_features]).sigmoid()  # (batch, time, heads)
+        return gates[..., None] * self.table(ids).unflatten(-1, (gates.shape[-1], -1))
+
+
+class ResidualScalars(nn.Module):
+    """keep * x + shortcut * x_0, where x_0 is the normalised embedding. `depth` runs from 0 to 1 over the blocks."""
+
+    def __init__(self, depth: float) -> None:
+        super().__init__()
+        self.keep = nn.Parameter(torch.full((1,), 1.15 - 0.1 * depth))
+        self.shortcut = nn.Parameter(torch.full((1,), 0.2 - 0.15 * depth))
+
+    def forward(self, x: Tensor, first: Tensor) -> Tensor:
+        return self.keep * x + self.shortcut * first
 
 
 class Attention(nn.Module):
@@ -23,11 +53,16 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, (heads + 2 * kv_heads) * head_dim, bias=False)
         self.qk_norm = RMSNorm(head_dim) if qk_norm else nn.Identity()  # one gain for queries and keys
         self.out = nn.Linear(heads * head_dim, width, bias=False)
+        self.value_embedding: ValueEmbedding | None = None
 
-    def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: Cache | None, ids: Tensor | None = None
+    ) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (self.heads + 2 * self.kv_heads, -1))  # (batch, time, heads, head_dim)
         qk, v = heads.split([self.heads + self.kv_heads, self.kv_heads], 2)
         q, k = rotate(self.qk_norm(qk), rotary).split([self.heads, self.kv_heads], 2)
+        if self.value_embedding is not None:
+            v = v + self.value_embedding(x, ids).to(v.dtype)
         k, v = with_past_keys(cache, self, k, v)
         return self.out(causal_attention(q, k, v, mask=mask).flatten(2))
 
@@ -43,8 +78,10 @@ class Block(nn.Module):
         nn.init.zeros_(attention.out.weight)
         nn.init.zeros_(feed_forward.down.weight)
 
-    def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), rotary, mask, cache))
+    def forward(
+        self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: Cache | None, ids: Tensor | None = None
+    ) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), rotary, mask, cache, ids))
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
 
@@ -80,6 +117,9 @@ class GPT(LanguageModel):
         bigram_rows: Rows of a hashed embedding of token pairs, added to the token embedding; 0 turns it off.
         logit_softcap: If given as c, the logits become c tanh(logits / c).
         dropout: Dropout on the embedding and on each residual branch.
+        value_embeddings: Give every second block, the last included, an embedding table for its values.
+        residual_scalars: Before each block, mix the residual stream with the embedding, by two learned scalars. The
+            embedding's scalars form the group `shortcut`, which wants about 30 times the learning rate.
     """
 
     uses_cache = True
@@ -101,6 +141,8 @@ class GPT(LanguageModel):
         bigram_rows: int = 0,
         logit_softcap: float | None = None,
         dropout: float = 0.0,
+        value_embeddings: bool = False,
+        residual_scalars: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(vocab_size, seq_len, **kwargs)
@@ -137,15 +179,24 @@ class GPT(LanguageModel):
         if tie_head:  # keep it small: at first each token predicts itself, with a logit of width x std
             self.head.weight = self.embedding.weight
             nn.init.normal_(self.embedding.weight, std=min(0.02, 4 / width))
+        if value_embeddings:
+            for block in list(self.blocks)[::-2]:
+                block.attention.value_embedding = ValueEmbedding(vocab_size, width, kv_heads, head_dim)  # type: ignore[union-attr]
+        depths = [layer / max(1, layers - 1) for layer in range(layers)] if residual_scalars else []
+        self.scalars = nn.ModuleList(map(ResidualScalars, depths))
 
     def hidden(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Tensor:
         x = self.embedding(ids)
         x = self.dropout(x if self.bigram is None else x + self.bigram(ids, cache, documents))
         rotary = rotary_at(token_positions(ids, cache, documents), self.head_dim, self.rope_theta)
         mask = attention_mask(ids, cache, documents)
-        for block in self.blocks:
-            x = block(x, rotary, mask, cache)
+        first = rms_norm(x) if self.scalars else None
+        for layer, block in enumerate(self.blocks):
+            x = block(self.scalars[layer](x, first) if self.scalars else x, rotary, mask, cache, ids)
         return self.norm(x)
+
+    def parameter_group(self, name: str, parameter: nn.Parameter) -> str:
+        return "shortcut" if name.endswith(".shortcut") else super().parameter_group(name, parameter)
 
     def mixing_flops(self, seq_len: int) -> float:
         """Attention's two matmuls. On average a token attends to half of the window."""

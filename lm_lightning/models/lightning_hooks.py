@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from lm_lightning import storage
-from lm_lightning.batch import ENDLESS_BATCHES, as_batch, is_one_epoch
+from lm_lightning.batch import ENDLESS_BATCHES, Batch, as_batch, is_one_epoch
 from lm_lightning.errors import require
-from lm_lightning.metrics import TextMetrics, TrainTotals, sum_device
+from lm_lightning.metrics import Sums, TextMetrics, TrainTotals, count_step, sum_device, training_sums
 from lm_lightning.models.acceleration import Acceleration
 from lm_lightning.models.serialization import check_ties
 from lm_lightning.optim.build import build_optimizer
-from lm_lightning.optim.gradients import scale_and_clip, skip_unless
+from lm_lightning.optim.gradients import scale_and_clip, skip_if
+from lm_lightning.optim.muon import Muon, muon_update
 from lm_lightning.optim.schedule import Schedule
 from lm_lightning.optim.settings import OptimSettings
 from lm_lightning.tokenization import Tokenizer, tokenizer_from_state
@@ -86,6 +87,9 @@ class LightningHooks(L.LightningModule):
             if trainer.precision in PRECISION_WARNINGS and trainer.is_global_zero:
                 log.warning(PRECISION_WARNINGS[trainer.precision])
 
+    def teardown(self, stage: str) -> None:
+        self.acceleration.release()
+
     def build_optimizer(self) -> torch.optim.Optimizer:
         """The optimiser that `optim` describes, without its schedule."""
         groups = {name: [p for p in group if p.requires_grad] for name, group in self.parameter_groups().items()}
@@ -126,14 +130,23 @@ class LightningHooks(L.LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Return the mean loss of the micro-batch's scored tokens."""
         batch = as_batch(batch)
-        self.acceleration.before_forward(self)
-        total, nats, means = self.objective(batch["inputs"], batch["targets"], batch.get("documents"))
-        tokens = self.totals.add(nats, batch, means)
         # Every scored token must weigh the same, but their number is known only after the step's last micro-batch.
         # So the gradient is divided by a constant here, and `configure_gradient_clipping` corrects it.
         self.totals.divisor = self.totals.divisor or self.trainer.strategy.broadcast(batch["targets"].numel())
-        loss = total / self.totals.divisor
-        return loss + (total / tokens.clamp(min=1) - loss).detach()
+        loss, sums = self.acceleration.loss(type(self)._micro_batch, self, batch, self.totals.divisor)
+        self.totals.add(sums)
+        return loss
+
+    def _micro_batch(self, batch: Batch, divisor: int) -> tuple[Tensor, Sums]:
+        """The part of `training_step` that is compiled."""
+        total, nats, means = self.objective(*(batch[key] for key in ("inputs", "targets", "documents") if key in batch))  # type: ignore[literal-required]
+        sums = training_sums(nats, batch, means)
+        loss = total / divisor
+        return loss + (total / sums[""][1].to(nats).clamp(min=1) - loss).detach(), sums
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with self.acceleration.accumulating(self):
+            super().backward(loss, *args, **kwargs)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -143,15 +156,21 @@ class LightningHooks(L.LightningModule):
             not (self._scales_loss and optimizer.defaults.get("fused")),
             "a fused optimiser cannot be clipped at precision 16-mixed: pass fused=False",
         )
-        scale = self.totals.close_step(self.trainer.accumulate_grad_batches, self.trainer.world_size)
+        trainer, fast = self.trainer, self.acceleration.update
+        tokens = self.totals.close_step(trainer.world_size)
+        weight = self.totals.divisor * trainer.accumulate_grad_batches * trainer.world_size
+        grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         by_value = gradient_clip_algorithm == "value"
         max_norm = self.optim.clip if gradient_clip_val is None or by_value else gradient_clip_val
-        norm = scale_and_clip(optimizer, scale, max_norm)
+        norm = fast(scale_and_clip, "Clipping")(grads, tokens, weight, max_norm)
         if by_value and gradient_clip_val:
             torch.nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
+        failed = self.totals.finish_step(norm, self._current_lr(optimizer), fast(count_step, "Counting"))
         if not self._scales_loss:  # a loss scaler skips the step by itself
-            skip_unless(norm.isfinite(), optimizer)  # the ranks agree, because their gradients are equal
-        self.totals.count_step(norm, self._current_lr(optimizer))
+            skip_if(failed, optimizer)  # the ranks agree, because their gradients are equal
+        if isinstance(optimizer, Muon):
+            optimizer.in_shares = trainer.world_size > 1
+            optimizer.update = fast(muon_update, "Muon", tolerance=0.5)  # its iteration magnifies bfloat16 rounding
 
     def _current_lr(self, optimizer: Any) -> float:
         schedules = [each.scheduler for each in self.trainer.lr_scheduler_configs]
@@ -167,7 +186,7 @@ class LightningHooks(L.LightningModule):
         if (trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0) or step == trainer.max_steps:
             self._report_training(step)
         elif self.totals.recent:  # a callback may monitor any step, and this does not wait for the device
-            trainer.callback_metrics["train/loss"] = self.totals.recent_loss()
+            trainer.callback_metrics["train/loss"] = self.totals.recent_loss
 
     def on_train_epoch_end(self) -> None:
         self._report_training(self.global_step)
@@ -247,7 +266,8 @@ class LightningHooks(L.LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[storage.KEY] = self.description() | {"totals": self.totals.state_dict(), "results": self.results}
+        progress = {"totals": self.totals.state_dict(), "results": self.results, "compiles": self.acceleration.choice}
+        checkpoint[storage.KEY] = self.description() | progress
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint[storage.KEY]
@@ -257,6 +277,7 @@ class LightningHooks(L.LightningModule):
         if self._trainer and self.trainer.state.fn == "fit" and "optimizer_states" in checkpoint:
             self.totals = TrainTotals.from_state(saved["totals"], self.trainer.strategy.root_device)
             self.results = dict(saved["results"])
+            self.acceleration.choice = saved.get("compiles", False)  # format 1 compiled only when told to
             self._saved_groups = checkpoint["optimizer_states"][0]["param_groups"]
             if saved["format"] == 1:  # this format has no scheduler state
                 checkpoint["lr_schedulers"] = checkpoint["lr_schedulers"] or [{"last_epoch": checkpoint["global_step"]}]

@@ -32,21 +32,22 @@ def shard_like(tensor: Tensor, other: Any) -> Tensor:
     return distribute_tensor(tensor, other.device_mesh, other.placements, src_data_rank=None)
 
 
-@torch.no_grad()
-def scale_and_clip(optimizer: torch.optim.Optimizer, scale: Tensor, clip: float | None) -> Tensor:
-    """Multiply the gradients by `scale` and clip them, in one pass. Returns their norm before clipping."""
-    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    scale = scale.float().to(grads[0].device)
-    norm = whole(torch.nn.utils.get_total_norm(grads)) * scale
+def scale_and_clip(grads: list[Tensor], tokens: Tensor | None, weight: int, clip: float | None) -> Tensor:
+    """Multiply the gradients by weight / tokens and clip them, in one pass. Return their norm before clipping."""
+    norm = whole(torch.nn.utils.get_total_norm(grads))
+    scale = norm.new_ones((), dtype=torch.float32)
+    if tokens is not None:
+        scale = (weight / tokens.clamp(min=1)).float().to(norm.device)
+    norm = norm * scale
     if clip:
         scale = scale * (clip / (norm + 1e-6)).clamp(max=1)
     torch._foreach_mul_([local(grad) for grad in grads], scale)
     return norm
 
 
-def skip_unless(finite: Tensor, optimizer: Any) -> None:
-    """Make the coming update a no-op if `finite` is false. A fused optimiser decides without waiting for the host."""
-    if optimizer.defaults.get("fused") and finite.device.type != "mps":
-        optimizer.found_inf = (~finite).float()
-    elif not finite:
+def skip_if(failed: Tensor, optimizer: Any) -> None:
+    """Make the coming update a no-op if `failed` is 1. A fused optimiser decides without waiting for the host."""
+    if optimizer.defaults.get("fused") and failed.device.type != "mps":
+        optimizer.found_inf = failed
+    elif failed:
         optimizer.zero_grad(set_to_none=True)

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from lm_lightning.optim.gradients import local, shard_like, whole_like
@@ -22,7 +24,7 @@ def orthogonalize(x: Tensor, steps: int = 5) -> Tensor:
         return orthogonalize(x.mT, steps).mT
     a, b, c = NEWTON_SCHULZ
     x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+    if x.is_cuda and _has_bfloat16():
         x = x.bfloat16()
     elif x.shape[2] > 1.5 * x.shape[1]:
         return _orthogonalize_wide(x.float(), steps)
@@ -30,6 +32,11 @@ def orthogonalize(x: Tensor, steps: int = 5) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+@torch.compiler.assume_constant_result
+def _has_bfloat16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _orthogonalize_wide(x: Tensor, steps: int) -> Tensor:
@@ -45,12 +52,62 @@ def _orthogonalize_wide(x: Tensor, steps: int) -> Tensor:
     return product @ x
 
 
+def orthogonalize_in_shares(x: Tensor) -> Tensor:
+    """Like `orthogonalize`, for matrices that every rank has. Each computes a share, and sends it to the others."""
+    ranks, count = dist.get_world_size(), len(x)
+    own = orthogonalize(F.pad(x, (0, 0, 0, 0, 0, -count % ranks)).chunk(ranks)[dist.get_rank()]).contiguous()
+    shares = own.new_empty(ranks, *own.shape)
+    dist.all_gather(list(shares), own)
+    return shares.flatten(0, 1)[:count]
+
+
+class Stack(NamedTuple):
+    """Parameters of one shape. They are updated together, so that a GPU runs a few large kernels."""
+
+    weights: list[Tensor]
+    grads: list[Tensor]
+    momenta: list[Tensor]
+    gain: float  # on the learning rate: larger for a matrix with more outputs than inputs
+
+
+def muon_update(stacks: list[Stack], rates: Tensor, failed: Tensor, decays: str | None, in_shares: bool) -> None:
+    """Take a step unless `failed` is 1. `rates` holds the learning rate, the momentum and the weight decay.
+
+    They are a tensor so that a compiled update is not compiled again when they change.
+    """
+    lr, beta, decay = rates.unbind()
+    active = 1 - failed
+    for stack in stacks:
+        first, weights, momenta = stack.weights[0], list(map(local, stack.weights)), list(map(local, stack.momenta))
+        grads = torch.stack(list(map(local, stack.grads))).nan_to_num_(0, 0, 0)
+        momentum = torch.stack(momenta)
+        momentum.add_((grads - momentum).mul_((1 - beta) * active))
+        torch._foreach_copy_(momenta, momentum.unbind())
+        nesterov = grads.lerp_(momentum, beta.to(grads.dtype))
+        if hasattr(first, "device_mesh"):
+            nesterov = torch.stack([whole_like(part, first) for part in nesterov])
+        del grads, momentum
+
+        matrices = nesterov.view(-1, *first.shape[-2:])
+        updates = (orthogonalize_in_shares if in_shares else orthogonalize)(matrices).reshape(nesterov.shape)
+        if hasattr(first, "device_mesh"):
+            updates = torch.stack([local(shard_like(update, first)) for update in updates])
+        steps = updates.float() * stack.gain
+        if decays:
+            current = torch.stack(weights)
+            steps += decay * (current * (current * steps >= 0) if decays == "cautious" else current)
+        torch._foreach_sub_(weights, steps.mul_(lr * active).to(first.dtype).unbind())
+
+
 class Muon(torch.optim.AdamW):
     """Applies Muon to the groups that have a `momentum`, and AdamW to the others.
 
     It is one optimiser because Lightning counts a step for each optimiser, so two would halve the run.
     A stack of matrices, such as a layer's experts, is orthogonalised one matrix at a time.
     """
+
+    update: Callable[..., None] = staticmethod(muon_update)  # a model that is compiled sets a compiled form
+    in_shares = False  # set when all ranks have the same gradients, and can therefore divide the work
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -62,12 +119,21 @@ class Muon(torch.optim.AdamW):
         finally:
             self.param_groups = groups
         for group in groups:
-            if "momentum" in group:
-                self._muon_step(group)
+            if "momentum" in group and (stacks := self._stacks(group)):
+                self._muon_step(group, stacks)
         return loss
 
     @torch.no_grad()
-    def _muon_step(self, group: dict[str, Any]) -> None:
+    def _muon_step(self, group: dict[str, Any], stacks: list[Stack]) -> None:
+        device = stacks[0].weights[0].device
+        rates = torch.tensor([float(group[name]) for name in ("lr", "momentum", "weight_decay")], dtype=torch.float32)
+        # A fused optimiser skips its step when the tensor `found_inf` is 1, which needs no sync with the host.
+        failed = self.found_inf if hasattr(self, "found_inf") else torch.zeros((), device=device)
+        decays = ("cautious" if group.get("cautious") else "plain") if group["weight_decay"] else None
+        with torch.autocast(device.type, enabled=False):
+            self.update(stacks, rates.to(device, non_blocking=True), failed, decays, self.in_shares)
+
+    def _stacks(self, group: dict[str, Any]) -> list[Stack]:
         by_shape = defaultdict(list)
         layouts = group.get("transposed") or [False] * len(group["params"])  # older checkpoints have no such key
         for parameter, transposed in zip(group["params"], layouts, strict=True):
@@ -75,30 +141,13 @@ class Muon(torch.optim.AdamW):
                 by_shape[parameter.shape, transposed].append(parameter)
                 if not self.state[parameter]:  # Adam's loader expects a step count in every state
                     self.state[parameter].update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))
-        # A fused optimiser skips its step when the tensor `found_inf` is 1, which needs no sync with the host.
-        active = 1 - getattr(self, "found_inf", torch.zeros(()))
+        stacks = []
         for (shape, transposed), parameters in by_shape.items():
+            outputs_per_input = shape[-1] / shape[-2] if transposed else shape[-2] / shape[-1]
             count = max(1, STACK_ELEMENTS // shape.numel())
             for start in range(0, len(parameters), count):
-                self._update(parameters[start : start + count], group, active, transposed)
-
-    def _update(self, parameters: list[Tensor], group: dict[str, Any], active: Tensor, transposed: bool) -> None:
-        """Update parameters of one shape as a stack, so that a GPU runs a few large kernels."""
-        first = parameters[0]
-        momenta = [local(self.state[parameter]["momentum"]) for parameter in parameters]
-        grads = torch.stack([local(parameter.grad) for parameter in parameters]).nan_to_num_(0, 0, 0)
-        momentum = torch.stack(momenta)
-        momentum.add_((grads - momentum).mul_((1 - group["momentum"]) * active))
-        torch._foreach_copy_(momenta, momentum.unbind())
-        nesterov = torch.stack([whole_like(part, first) for part in grads.lerp_(momentum, group["momentum"])])
-        del grads, momentum
-
-        rows, columns = first.shape[-2:]
-        with torch.autocast(first.device.type, enabled=False):
-            updates = orthogonalize(nesterov.view(-1, rows, columns)) * active
-        weights = [local(parameter) for parameter in parameters]
-        if group["weight_decay"]:
-            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"] * active)
-        parts = [local(shard_like(update, first)) for update in nesterov.copy_(updates.reshape(nesterov.shape))]
-        outputs_per_input = columns / rows if transposed else rows / columns
-        torch._foreach_sub_(weights, parts, alpha=group["lr"] * max(1, outputs_per_input) ** 0.5)
+                some = parameters[start : start + count]
+                weights, grads = [p.detach() for p in some], [p.grad for p in some]
+                momenta = [self.state[p]["momentum"] for p in some]
+                stacks.append(Stack(weights, grads, momenta, max(1, outputs_per_input) ** 0.5))
+        return stacks

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError
-from lm_lightning.models import LanguageModel
+from lm_lightning.models import LanguageModel, estimates
 from lm_lightning.training import callbacks, console, hardware
 from lm_lightning.training.callbacks.budget import StayStopped, early_stop_reason
 from lm_lightning.training.callbacks.divergence import ADVICE, Diverged
@@ -59,10 +59,11 @@ class Run:
     plan: Plan
     config: dict[str, Any]  # the whole config, in plain values
     start: Start | None  # the checkpoint to resume from
+    merged: int = 1  # how many of the config's micro-batches run as one
 
     def fit(self) -> None:
         trainer, start, results = self.trainer, self.start, None
-        self.plan.apply(trainer, self.corpus)
+        self.prepare()
         self._add_callbacks()
         try:
             if trainer.is_global_zero:
@@ -78,6 +79,24 @@ class Run:
         finally:
             for logger in run_loggers(trainer):
                 logger.close(results)
+
+    def prepare(self) -> None:
+        """Fit the plan to the device, and hand it to Lightning. A resumed run merges micro-batches as before."""
+        trainer, plan = self.trainer, self.plan
+        memory = hardware.gpu_memory(trainer.strategy.root_device)
+        if self.start:
+            self.merged = self.start.run.get("merged", 1)
+        # Only one device can retry when memory runs out, and a count of validation batches would change its meaning.
+        if memory and self.settings.merge_micro_batches and trainer.world_size == 1:
+            if not (self.start or (isinstance(trainer.limit_val_batches, int) and trainer.limit_val_batches)):
+                tokens = plan.batch_size * plan.seq_len
+                self.merged = estimates.micro_batches_to_merge(self.model, tokens, plan.accumulation, memory)
+            if self.merged > 1:
+                plan.merge(self.merged)
+                log.info(f"Using micro-batches of {plan.batch_size}: smaller ones would leave the GPU idle.")
+        plan.apply(trainer, self.corpus)
+        if memory or self.model.acceleration.compile not in ("auto", False):
+            hardware.keep_compiler_cache(self.corpus.cache.folder / "compiler")
 
     def _add_callbacks(self) -> None:
         """Put our callbacks around the user's. Lightning calls them in this order."""
@@ -101,7 +120,7 @@ class Run:
             callbacks.ClosingValidation(),
             callbacks.StopOnDivergence(settings.max_skipped_steps),
             callbacks.ExactResume(),
-            RunRecord(self.config, self.plan.global_batch, self.start),
+            RunRecord(self.config, self.plan.global_batch, self.merged, self.start),
             self.retry,
             *trainer.checkpoint_callbacks,
             *([self.checkpoints] if self.saves else []),
@@ -115,18 +134,21 @@ class Run:
             logger.open(self.folder, start.step if start else 0, start.scored_tokens if start else 0)
         for any_logger in trainer.loggers:
             any_logger.log_hyperparams(self.config)
+        status = f"resumed from {start.path.name} at step {start.step:,}" if start else "fresh"
+        status += ", which is the whole budget: raise it to train further" if start and start.step >= plan.steps else ""
+        self.show_header(f"{self.folder.path}, {status}" + ("" if self.saves else ", without checkpoints"))
 
+    def show_header(self, status: str) -> None:
+        plan = self.plan
         batch = f"{plan.global_batch} x {plan.seq_len} tokens"
         batch += f" ({plan.accumulation} micro-batches)" if plan.accumulation > 1 else ""
         length = f"{plan.steps:,} steps of {batch}: {console.short(plan.steps * plan.step_tokens)} tokens"
-        status = f"resumed from {start.path.name} at step {start.step:,}" if start else "fresh"
-        status += ", which is the whole budget: raise it to train further" if start and start.step >= plan.steps else ""
         console.show(
             Model=console.describe_model(self.model),
             Corpus=self.corpus.summary(),
             Budget=length if plan.steps < ENDLESS else f"timed, in steps of {batch}",
-            Device=console.describe_devices(trainer),
-            Run=f"{self.folder.path}, {status}" + ("" if self.saves else ", without checkpoints"),
+            Device=console.describe_devices(self.trainer),
+            Run=status,
         )
 
     def _results(self) -> dict[str, Any]:
@@ -150,6 +172,8 @@ class Run:
         took = tqdm.format_interval(results["perf/train_seconds"])
         trained = f"{results['step']:,} steps, {console.short(results.get('train/tokens', 0))} tokens in {took}"
         trained += f" ({console.short(results['perf/tokens_per_s'])} tokens/s)"
+        if compiling := results.get("perf/compile_seconds"):
+            trained += f", besides {tqdm.format_interval(compiling)} of compiling"
         if skipped := results.get("train/skipped_steps"):
             trained += f"; {skipped} steps were skipped, as their gradient was not finite"
         console.show(Trained=trained)

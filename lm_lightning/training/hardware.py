@@ -7,6 +7,7 @@ import platform
 import re
 import shutil
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,18 @@ def configure_allocator() -> None:
     """Call before the first CUDA allocation. Expandable segments lessen fragmentation; Windows has none."""
     if sys.platform != "win32" and "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def keep_compiler_cache(folder: Path) -> None:
+    """Keep compiled kernels in `folder`, unless the user has chosen one. torch's own is among the temporary files."""
+    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # torch sets it to its default on first use
+    if not chosen or Path(chosen).match(f"{Path(tempfile.gettempdir()).as_posix()}/torchinductor_*"):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.absolute())
+
+
+def gpu_memory(device: torch.device) -> int:
+    """The device's memory in bytes, or 0 if it is not a CUDA GPU."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
 def keep_freed_memory() -> None:
@@ -124,8 +137,3 @@ def peak_memory(device: torch.device) -> int | None:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    texts = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")  # last: cuBLAS, cuFFT
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(t in str(error) for t in texts))

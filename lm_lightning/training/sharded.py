@@ -13,9 +13,15 @@ from lm_lightning.optim.gradients import shard_like, whole
 
 
 class Sharded(ModelParallelStrategy):
-    """Shards weights, gradients and optimiser state over all devices, a block at a time."""
+    """Shards weights, gradients and optimiser state over all devices, a block at a time.
 
-    def __init__(self) -> None:
+    Args:
+        gather_bfloat16: At `bf16-mixed`, gather the weights in bfloat16, which halves their traffic. The optimiser's
+            weights and the sum of the gradients stay in float32.
+    """
+
+    def __init__(self, gather_bfloat16: bool = True) -> None:
+        self.gather_bfloat16 = gather_bfloat16
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
 
     def setup_environment(self) -> None:
@@ -23,11 +29,14 @@ class Sharded(ModelParallelStrategy):
         super().setup_environment()
 
     def setup(self, trainer: L.Trainer) -> None:
-        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
         model: Any = self.precision_plugin.convert_module(trainer.lightning_module)
+        policy = MixedPrecisionPolicy()
+        if self.gather_bfloat16 and trainer.precision == "bf16-mixed":  # inputs such as rotary angles keep their dtype
+            policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*model.blocks, model):
-            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+            fully_shard(module, mesh=self.device_mesh["data_parallel"], mp_policy=policy)
         for method in ("training_step", "validation_step", "test_step"):  # Lightning never calls `forward`
             register_fsdp_forward_method(model, method)
         Strategy.setup(self, trainer)  # our parent class expects the model to shard itself, in `configure_model`

@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,7 +5,6 @@ from torch.testing import assert_close
 from lm_lightning import models
 from lm_lightning.checks import run_checks
 from lm_lightning.checks.suite import randomised
-from lm_lightning.models.acceleration import missing_compiler
 from tests.models.tiny import LLAMA, TINY, tiny
 
 CPU = torch.device("cpu")
@@ -45,16 +42,6 @@ def test_it_passes_every_check(name):
     assert [result for result in run_checks(tiny(name, seq_len=128)) if result.status != "pass"] == []
 
 
-@pytest.mark.parametrize(("recompute", "mode"), [(False, "reduce-overhead"), (True, "default")])
-def test_cuda_graphs_give_way_to_activation_checkpointing(monkeypatch, caplog, recompute, mode):
-    modes = set()
-    monkeypatch.setattr(models.acceleration, "missing_compiler", lambda device: None)
-    monkeypatch.setattr(torch, "compile", lambda function, mode, dynamic: modes.add(mode) or function)
-    tiny("GPT", compile="reduce-overhead", activation_checkpointing=recompute).accelerate(torch.device("cuda"))
-    assert modes == {mode}
-    assert ("CUDA graphs do not" in caplog.text) == recompute
-
-
 @every_architecture
 def test_it_trains_through_the_chunked_loss(name):
     assert ready(name).has_linear_head()
@@ -76,41 +63,10 @@ def test_activation_checkpointing_changes_nothing_but_the_memory(name):
     assert not torch.equal(plain(IDS[:, 1:]), plain(IDS[:, 1:])), "dropout was on"
 
 
-@every_architecture
-def test_it_compiles_with_no_graph_break_and_the_same_gradients(name, monkeypatch):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
-    monkeypatch.setenv("CXX", "sh")  # this backend needs no compiler
-    assert_close(loss_and_gradients(ready(name, compile=True)), loss_and_gradients(ready(name)), rtol=1e-4, atol=1e-5)
-    assert graphs
-
-
-@pytest.mark.skipif(missing_compiler(CPU) is not None, reason="no C++ compiler")
-def test_inductor_with_activation_checkpointing_gives_the_same_gradients(monkeypatch):
-    torch.compiler.reset()
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # trying each vector extension takes a minute
-    fast = ready("GPT", compile=True, activation_checkpointing=True)
-    assert_close(loss_and_gradients(fast), loss_and_gradients(ready("GPT")), rtol=1e-4, atol=1e-5)
-
-
-def test_without_a_compiler_the_model_says_so_and_trains_uncompiled(monkeypatch, caplog):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert_close(loss_and_gradients(ready("GPT", compile=True)), loss_and_gradients(ready("GPT")), rtol=0, atol=0)
-    assert "no-such-compiler" in caplog.text and "uncompiled" in caplog.text
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @every_architecture
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "inductor"])
-def test_a_gpu_gives_the_same_gradients(name, compile):
-    torch.compiler.reset()
-    on_gpu = loss_and_gradients(ready(name, torch.device("cuda"), compile=compile))
+def test_a_gpu_gives_the_same_gradients(name):
+    on_gpu = loss_and_gradients(ready(name, torch.device("cuda")))
     on_cpu = loss_and_gradients(ready(name))
     assert_close(on_gpu, on_cpu, rtol=1e-2, atol=1e-3, check_device=False)
 

@@ -1,6 +1,5 @@
 import json
 import os
-from functools import partial
 
 import httpx2 as httpx
 import huggingface_hub as hub
@@ -189,18 +188,6 @@ def test_the_command_line_scores_fine_tunes_and_goes_on_from_a_checkpoint(folder
         fit("c", "1", *named, "--data.tokenizer", "bytes")
     fit("d", "1", *flags, "--model.name", "null", "--model.config", json.dumps(LLAMA), "--data.tokenizer", "bytes")
     assert load("d/checkpoints/last.ckpt").tokenizer.name == "bytes"
-
-
-def test_a_mixture_compiles_to_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    monkeypatch.setenv("CXX", "sh")  # this backend needs no compiler
-    found = []
-    for compiled in (False, True):
-        model = tiny("Pretrained", config=OLMOE, compile=compiled)
-        model.accelerate(torch.device("cpu"))
-        total, _, means = model.objective(IDS, IDS)
-        found.append((means["router_loss"], torch.autograd.grad(total, list(model.parameters()))))
-    assert_close(*found)
 
 
 def test_dtype_and_attention_are_honoured_and_stored(folder):

@@ -1,6 +1,7 @@
 import pytest
 
-from lm_lightning.training.hardware import is_out_of_memory, warn_of_unusable_gpu
+from lm_lightning.errors import is_out_of_memory
+from lm_lightning.training.hardware import warn_of_unusable_gpu
 
 
 @pytest.mark.parametrize(

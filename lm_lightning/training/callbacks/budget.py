@@ -30,6 +30,7 @@ class TimeBudget(L.Callback):
 
     def setup(self, trainer: L.Trainer, model: Any, stage: str) -> None:
         self.ranks = Ranks(trainer)
+        model.acceleration.budget_seconds = self.seconds
         self._plan(trainer, 0, spent=0, step_seconds=0)
 
     def on_load_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
@@ -43,7 +44,7 @@ class TimeBudget(L.Callback):
         if not step_has_ended(trainer, batch_idx):
             return
         (spent,) = self.ranks.largest(self.speed.total.seconds)
-        timed_steps = trainer.global_step - self._first_step - 1  # the first step is left out, as it may compile
+        timed_steps = trainer.global_step - self._first_step - 1  # the first step is slow, so it is left out
         if not timed_steps:
             self._warm_at = spent
         self._plan(trainer, trainer.global_step, spent, (spent - self._warm_at) / max(1, timed_steps))

@@ -11,10 +11,9 @@ from typing import Any
 import lightning as L
 import torch
 
-from lm_lightning.errors import UserError
+from lm_lightning.errors import UserError, is_out_of_memory
 from lm_lightning.training.callbacks.exact_resume import ExactResume
 from lm_lightning.training.callbacks.loop_state import weights_may_be_swapped
-from lm_lightning.training.hardware import is_out_of_memory
 from lm_lightning.training.run.plan import largest_divisor
 
 log = logging.getLogger(__name__)

@@ -50,7 +50,8 @@ class Progress(ProgressBar):
             self._training.set_postfix_str("".join(status), refresh=False)
             self._training.update(step - self._training.n)
         elif self._is_time_to_print():
-            left = (total - step) * (time.monotonic() - self._started_at) / (step - self._first_step)
+            spent = time.monotonic() - self._started_at - model.acceleration.seconds
+            left = (total - step) * spent / (step - self._first_step)
             print(", ".join([f"step {step}/{total}", *status, f"{tqdm.format_interval(left)} left"]), flush=True)
 
     def on_validation_start(self, trainer: Any, model: Any) -> None:

@@ -17,10 +17,14 @@ class Spent:
     seconds: float = 0.0
     waiting: float = 0.0  # the part of `seconds` that was spent waiting for data
     tokens: int = 0  # input tokens over all ranks, scored or not
+    compiling: float = 0.0  # seconds, which are not part of `seconds`
 
 
 class Speed(L.Callback):
-    """Logs tokens per second, MFU and memory. The clock includes fetching and logging, but not validating or saving."""
+    """Logs tokens per second, MFU and memory.
+
+    The clock includes fetching and logging. It leaves out compiling, validating and saving.
+    """
 
     def __init__(self) -> None:
         self.total = Spent()
@@ -34,8 +38,9 @@ class Speed(L.Callback):
         peak = hardware.peak_flops(hardware.device_name(self.device), trainer.precision)
         self.peak_flops = peak and peak * trainer.world_size
 
-    def on_train_start(self, *_: Any, **__: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
         self._step_tokens = 0
+        self._acceleration, self._compiled = model.acceleration, model.acceleration.seconds
         self._tick()
 
     def on_train_batch_start(self, trainer: L.Trainer, model: Any, batch: Any, batch_idx: int) -> None:
@@ -74,6 +79,8 @@ class Speed(L.Callback):
             "perf/data_wait": (self.total.waiting - since.waiting) / seconds,
             "perf/flops": self.total.tokens * self.flops_per_token,
         }
+        if self.total.compiling:
+            metrics["perf/compile_seconds"] = self.total.compiling
         if self.peak_flops:
             metrics["perf/mfu"] = rate * self.flops_per_token / self.peak_flops
         if memory := hardware.peak_memory(self.device):
@@ -83,7 +90,10 @@ class Speed(L.Callback):
     def _tick(self) -> float:
         """Add the time since the last tick to the total, and return it. A paused clock restarts."""
         now = time.perf_counter()
-        elapsed = 0.0 if self._mark is None else now - self._mark
+        compiling = max(0.0, self._acceleration.seconds - self._compiled)
+        self._compiled += compiling
+        self.total.compiling += compiling
+        elapsed = 0.0 if self._mark is None else now - self._mark - compiling
         self.total.seconds += elapsed
         self._mark = now
         return elapsed

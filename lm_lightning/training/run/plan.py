@@ -36,6 +36,12 @@ class Plan:
     def step_tokens(self) -> int:
         return self.global_batch * self.seq_len
 
+    def merge(self, count: int) -> None:
+        """Run up to `count` micro-batches as one. Each step keeps its windows."""
+        count = largest_divisor(self.accumulation, count)
+        self.batch_size *= count
+        self.accumulation //= count
+
     def apply(self, trainer: Any, corpus: Corpus) -> None:
         """Hand the plan to Lightning, in Lightning's units."""
         corpus.batch_size = self.batch_size

@@ -21,6 +21,7 @@ class RunSettings:
         max_skipped_steps: Stop when the gradient is not finite for this many steps in a row.
         sample_prompt: What the sample after each validation starts from; the start of the held-out text if not given.
         sample_tokens: Length of that sample; 0 for none.
+        merge_micro_batches: On one GPU, run several tiny micro-batches of a step as one, if memory allows.
     """
 
     run_dir: str | None = None
@@ -34,6 +35,7 @@ class RunSettings:
     max_skipped_steps: int = 50
     sample_prompt: str | None = None
     sample_tokens: int = 64
+    merge_micro_batches: bool = True
 
     def __post_init__(self) -> None:
         positive = ("max_tokens", "max_seconds", "global_batch_size", "val_every", "save_every", "save_minutes")

@@ -1,0 +1,207 @@
+"""Functions that run through `torch.compile` for as long as that is safe.
+
+The first steps run both ways and are compared. If they differ, or if the compiler fails, one line says why and the
+plain function takes over. The comparison changes nothing, so a resumed run equals an unbroken one.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import exc as dynamo_errors
+from torch._functorch import config as autograd_config
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from lm_lightning.errors import UserError, is_out_of_memory
+
+log = logging.getLogger(__name__)
+
+CHECKED_STEPS = 3  # layers that start at zero hide most gradients in step 1, and a CUDA graph first replays in call 3
+COMPILER_ERRORS = (dynamo_errors.TorchDynamoException, dynamo_errors.FailOnRecompileLimitHit)
+GRAPH_BREAKS = (dynamo_errors.Unsupported, dynamo_errors.UserError, dynamo_errors.UncapturedHigherOrderOpError)
+
+
+class Mismatch(Exception):
+    """A compiled function and its plain form gave different results."""
+
+
+class Compiled:
+    """A compiled function without gradients, called once a step. It may change its tensor arguments in place.
+
+    Attributes:
+        fast: The compiled function, or None once it has been given up.
+        seconds: The time spent on compiling and checking.
+    """
+
+    def __init__(self, function: Callable[..., Any], label: str, tolerance: float, **options: bool) -> None:
+        self.plain, self.label, self.tolerance, self.options = function, label, tolerance, options
+        self.fast: Callable[..., Any] | None = self._compile(fullgraph=True)
+        self.seconds = 0.0
+        self._checks = 0
+
+    def __call__(self, *args: Any) -> Any:
+        if not (self.fast and self._checks < CHECKED_STEPS):
+            return self._run(*args)
+        self._checks += 1
+        with self.timed():
+            copies = tree_map_only(Tensor, torch.clone, args)
+            expected = self.plain(*copies)
+            changes = _distances(_tensors(args), _tensors(copies))
+            with self._or_give_up():
+                result = self.fast(*args)
+                self._compare("result", _tensors(result), _tensors(expected))
+                self._compare("update", _tensors(args), _tensors(copies), changes)
+                return result
+            for argument, copy in zip(_tensors(args), _tensors(copies), strict=True):
+                argument.copy_(copy)
+            return expected
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        _synchronize()
+        start = time.perf_counter()
+        yield
+        _synchronize()
+        self.seconds += time.perf_counter() - start
+
+    def _compile(self, fullgraph: bool) -> Callable[..., Any]:
+        # With `fallback_random`, dropout draws the same masks as it does uncompiled.
+        options: dict[str, Any] = self.options | {"fallback_random": True}
+        return torch.compile(self.plain, fullgraph=fullgraph, dynamic=False, options=options)
+
+    def _run(self, *args: Any) -> Any:
+        if self.fast:
+            with self._or_give_up(COMPILER_ERRORS):  # a change in the model can make torch compile it again
+                return self.fast(*args)
+        return self.plain(*args)
+
+    @contextmanager
+    def _or_give_up(self, errors: Any = Exception) -> Iterator[None]:
+        try:
+            yield
+        except errors as error:
+            if is_out_of_memory(error) or isinstance(error, UserError):
+                raise
+            self.fast = None
+            log.warning(f"{self.label} runs uncompiled: {_reason(error)}")
+
+    def _compare(self, name: str, found: Sequence[Tensor], wanted: Sequence[Tensor], scales: Any = None) -> None:
+        """Require each tensor's error to be within `tolerance` of its scale, which is by default its norm."""
+        norms = [float(tensor.float().norm()) for tensor in wanted]
+        for index, (error, scale) in enumerate(zip(_distances(found, wanted), scales or norms, strict=True)):
+            rounding = norms[index] * max(1e-4, torch.finfo(wanted[index].dtype).eps)
+            if wanted[index].isfinite().all() and not error <= self.tolerance * scale + rounding:
+                raise Mismatch(f"its compiled {name} is off by {error:.2g}, where the plain one has size {scale:.2g}")
+
+
+class CompiledLoss(Compiled):
+    """A compiled `function(model, batch, ...)`, whose first result is a loss to differentiate."""
+
+    LOSS_SCALE = 2.0**10  # keeps float16 gradients from underflowing during the comparison
+
+    def __init__(self, function: Callable[..., Any], *, allow_breaks: bool, sharded: bool, **options: bool) -> None:
+        super().__init__(function, "The training step", 0.25, **options)
+        self.allow_breaks, self.sharded = allow_breaks, sharded
+        if sharded:  # FSDP's hooks break the graph, and they only work with `backward`, so there is no comparison
+            self.fast = self._compile(fullgraph=False)
+        self._checked_steps: set[int] = set()
+        self._shape: torch.Size | None = None
+        self._has_seen_other_shape = False
+
+    def __call__(self, model: Any, batch: Any, *args: Any) -> Any:  # type: ignore[override]
+        self._shape = self._shape or batch["inputs"].shape
+        if self.fast and batch["inputs"].shape != self._shape:  # each shape would take as long to compile as the first
+            if not self._has_seen_other_shape:
+                log.warning(f"Only batches of shape {tuple(self._shape)} are compiled. Others run uncompiled.")
+            self._has_seen_other_shape = True
+            return self.plain(model, batch, *args)
+
+        # By default the compiler assumes that the backward pass runs under autocast too, which would round its
+        # float32 parts to 16 bits.
+        with autograd_config.patch(backward_pass_autocast="off"):
+            is_due = len(self._checked_steps) < CHECKED_STEPS and model.global_step not in self._checked_steps
+            if self.fast and is_due and not self.sharded:
+                self._checked_steps.add(model.global_step)
+                with self.timed():
+                    self._check(model, batch, *args)
+            torch.compiler.cudagraph_mark_step_begin()
+            return self._run(model, batch, *args)
+
+    def _check(self, model: Any, *args: Any) -> None:
+        with _recomputing(model):  # so that the plain pass fits beside the memory that CUDA graphs hold
+            loss, gradients = self._loss_and_gradients(self.plain, model, *args)
+        with self._or_give_up():
+            try:
+                found_loss, found = self._loss_and_gradients(self.fast, model, *args)
+            except GRAPH_BREAKS as error:
+                is_deliberate = "torch.compiler.disable" in str(error).partition("\n")[0]  # as fla's kernels are
+                if not (self.allow_breaks or is_deliberate):
+                    raise
+                log.info(f"{self.label} is compiled in pieces: {_reason(error)}")
+                self.fast = self._compile(fullgraph=False)
+                found_loss, found = self._loss_and_gradients(self.fast, model, *args)
+            self._compare("loss", [found_loss], [loss], [0.04 * abs(float(loss))])
+            # 16-bit rounding swamps a gradient that is tiny beside the others, so each scale has a floor.
+            floor = 0.02 * float(torch.nn.utils.get_total_norm(gradients))
+            self._compare("gradient", found, gradients, [float(each.float().norm()) + floor for each in gradients])
+
+    def _loss_and_gradients(self, function: Any, model: Any, *args: Any) -> tuple[Tensor, list[Tensor]]:
+        """Run both passes, and leave the gradients, the buffers and the random state as they were."""
+        device, buffers = model.device, {name: buffer.clone() for name, buffer in model.named_buffers()}
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        try:
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=_rng_type(device)):
+                torch.compiler.cudagraph_mark_step_begin()
+                loss = function(model, *args)[0]
+                with torch.autocast(device.type, enabled=False):
+                    gradients = torch.autograd.grad(loss * self.LOSS_SCALE, parameters, materialize_grads=True)
+            return loss.detach(), [gradient.to_dense() for gradient in gradients]
+        finally:
+            for name, before in buffers.items():
+                if (buffer := model.get_buffer(name)).shape == before.shape:
+                    buffer.detach().copy_(before)
+
+
+@contextmanager
+def _recomputing(model: Any) -> Iterator[None]:
+    """Turn activation checkpointing on for a while."""
+    own_forwards = {block: vars(block).get("forward") for block in model.blocks}
+    for block in own_forwards:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for block, forward in own_forwards.items():
+            del block.forward
+            if forward:
+                block.forward = forward
+
+
+def _reason(error: BaseException) -> str:
+    """The first line of an error, and the place in the model's code that the compiler names."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    places = [line for line in lines if line.startswith('File "')]
+    return lines[0][:200] + (f" ({places[-1]})" if places else "")
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def _distances(these: Sequence[Tensor], those: Sequence[Tensor]) -> list[float]:
+    return [float((one.float() - other.float()).norm()) for one, other in zip(these, those, strict=True)]
+
+
+def _rng_type(device: torch.device) -> str:
+    return "cuda" if device.type == "cpu" else device.type
+
+
+def _synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
