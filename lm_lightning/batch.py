@@ -9,6 +9,8 @@ from lm_lightning.errors import require
 
 IGNORE = -100
 """A target that is not scored: padding, a prompt, or context that another window scores. This is the loss mask."""
+PADDING = -1
+"""In `documents`: a position that belongs to no document, and whose hidden state may be anything."""
 ENDLESS_BATCHES = 2**62
 """The length of a corpus's training loader when the trainer has no `max_steps`."""
 
@@ -33,6 +35,11 @@ def as_batch(batch: Any, *, needs_targets: bool = True) -> Batch:
         "a batch must be a dict or a pair of `inputs` and `targets`: (batch, time) ids, the targets shifted by one",
     )
     return batch
+
+
+def packed(documents: Tensor | None) -> dict[str, Any]:
+    """`documents` as a keyword argument, or none at all, so that an override which does not take it still works."""
+    return {} if documents is None else {"documents": documents}
 
 
 def is_one_epoch(trainer: Any) -> bool:

@@ -8,12 +8,12 @@ import lightning as L
 
 from lm_lightning import models, storage
 from lm_lightning.errors import UserError, require
-from lm_lightning.models import LanguageModel
+from lm_lightning.models import LanguageModel, lora
 from lm_lightning.tokenization import tokenizer_from_state
 
 
 def load(path: str | Path, model: str | type[LanguageModel] | None = None) -> LanguageModel:
-    """The model in a checkpoint, on the CPU and in eval mode, with its `tokenizer`.
+    """The model in a checkpoint, on the CPU and in eval mode, with its `tokenizer`. LoRA adapters are merged.
 
     A checkpoint can make this import only the package's own architectures. For any other, pass the class, or its
     dotted name, as `model`.
@@ -21,9 +21,13 @@ def load(path: str | Path, model: str | type[LanguageModel] | None = None) -> La
     return restore(storage.read_checkpoint(path), path, model)
 
 
-def restore(checkpoint: dict[str, Any], path: str | Path, model: str | type[LanguageModel] | None) -> LanguageModel:
+def restore(
+    checkpoint: dict[str, Any], path: str | Path, model: str | type[LanguageModel] | None, *, merge: bool = True
+) -> LanguageModel:
     loaded = rebuild(checkpoint[storage.KEY], model)
     loaded.load_weights(checkpoint["state_dict"], path)
+    if merge:
+        lora.merge(loaded)
     return loaded.eval()
 
 

@@ -1,10 +1,13 @@
 """Files that are either whole or absent, and the checkpoint file format."""
 
+import hashlib
 import os
 import pickle
+import re
 import shutil
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,7 +21,9 @@ KEY = "lm_lightning"
 RUN = "lm_lightning_run"
 """The part of a checkpoint that our callbacks write."""
 FORMAT = 2
-"""Format 2 added the schedule's state. Format 1 is still read."""
+"""Format 2 added the schedule's state, and the frozen base. Format 1 is still read."""
+BASE_FILE = "base-{}.pt"
+"""The frozen weights of a LoRA run, by digest. They are written once, and `read_checkpoint` puts them back."""
 
 
 @contextmanager
@@ -62,8 +67,42 @@ def write_text(path: str | Path, text: str) -> None:
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
+    """Write a checkpoint. The tensors that its model lists as frozen go to a file beside it, unless they are there."""
+    if frozen := checkpoint.get(KEY, {}).get("frozen"):
+        weights = dict(checkpoint["state_dict"])
+        base = {name: weights.pop(name) for name in frozen}
+        digest = _digest(base)
+        if not (base_path := _base_file(Path(path), digest)).exists():
+            with replacing(base_path) as file:
+                torch.save({"digest": digest, "weights": base}, file)
+        checkpoint = checkpoint | {"state_dict": weights, KEY: checkpoint[KEY] | {"base": digest}}
     with replacing(path) as file:
         torch.save(checkpoint, file)
+
+
+def _digest(weights: dict[str, torch.Tensor]) -> str:
+    def of(name: str) -> bytes:
+        tensor = weights[name].detach().cpu().contiguous()
+        digest = hashlib.sha256(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
+        return digest.digest()
+
+    with ThreadPoolExecutor(4) as pool:
+        return hashlib.sha256(b"".join(pool.map(of, sorted(weights)))).hexdigest()[:16]
+
+
+def _base_file(checkpoint: Path, digest: str) -> Path:
+    """Where a checkpoint's base is: beside it, or in the `checkpoints` folder of its run. If nowhere, beside it."""
+    require(re.fullmatch("[0-9a-f]+", str(digest)), f"{checkpoint} is damaged: it does not name its base by a digest")
+    folder, name = checkpoint.resolve().parent, BASE_FILE.format(digest)
+    places = (checkpoint.parent / name, folder / name, folder.parent / name, folder.parent / "checkpoints" / name)
+    return next(filter(Path.exists, places), places[0])
+
+
+def link_base(source: Path, description: dict[str, Any], folder: Path) -> None:
+    """Give a folder the frozen base, if any, of the checkpoint at `source`, whose `KEY` entry is `description`."""
+    if (digest := description.get("base")) and not (target := folder / BASE_FILE.format(digest)).exists():
+        link(_base_file(source, digest), target)
 
 
 def link(source: Path, target: Path) -> None:
@@ -95,18 +134,7 @@ def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
     """
     path = checkpoint_file(path)
     require(path.is_file(), f"there is no checkpoint file at {path}")
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load would accept flipped bits in the weights
-            if archive.testzip():
-                raise zipfile.BadZipFile
-        mapped = mapped and os.name != "nt"  # Windows cannot replace a file that is mapped
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-    except pickle.UnpicklingError as error:
-        raise UserError(f"{path} holds pickled Python objects, which could run code, so it was not loaded") from error
-    except PermissionError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except Exception as error:  # a damaged archive fails in many ways
-        raise UserError(f"{path} is truncated, damaged or not a checkpoint") from error
+    checkpoint = _load(path, mapped)
     require(
         isinstance(checkpoint, dict) and KEY in checkpoint,
         f"{path} is not an lm_lightning checkpoint; for the GCLM script's model.pt, use the convert command",
@@ -115,4 +143,29 @@ def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
         checkpoint[KEY]["format"] <= FORMAT,
         f"{path} has checkpoint format {checkpoint[KEY]['format']}, and this version reads up to {FORMAT}: upgrade it",
     )
+    if digest := checkpoint[KEY].get("base"):
+        base_path = _base_file(path, digest)
+        require(
+            base_path.exists(),
+            f"{path} holds only LoRA adapters, and the frozen weights that they belong to are missing: "
+            f"copy {base_path.name} from the run's checkpoints folder to {path.parent}",
+        )
+        base = _load(base_path, mapped)
+        require(isinstance(base, dict) and base.get("digest") == digest, f"{base_path} is not the base of {path}")
+        checkpoint["state_dict"] |= base["weights"]
     return checkpoint
+
+
+def _load(path: Path, mapped: bool) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load would accept flipped bits in the weights
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        mapped = mapped and os.name != "nt"  # Windows cannot replace a file that is mapped
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} holds pickled Python objects, which could run code, so it was not loaded") from error
+    except PermissionError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # a damaged archive fails in many ways
+        raise UserError(f"{path} is truncated, damaged or not a checkpoint") from error

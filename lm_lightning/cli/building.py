@@ -122,6 +122,10 @@ def _build_model(config: Namespace, corpus: Corpus, origin: dict[str, Any] | Non
             raise
         raise UserError(f"a {cls.__name__} of these sizes does not fit in this machine's memory: shrink it") from error
     model.tokenizer = corpus.tokenizer
+    if stage == "fit":
+        model.adapt()
+        if model.lora and not (origin or model.has_weights):
+            log.warning("LoRA freezes this model's weights, which are random: pass --model.init_from CKPT.")
     model.check_window(corpus.seq_len)
     model.optim.check_groups(model.parameter_groups())
     return model
@@ -175,6 +179,8 @@ def _inherit_architecture(config: Namespace, description: dict[str, Any], typed:
     )
     saved = description["settings"]
     names = [name for name in arguments if name in saved and name not in NOT_ARCHITECTURE]
+    names = [name for name in names if name != "lora" or saved[name]]  # plain weights can be given adapters
+    typed = {".".join(flag.split(".")[:2]) for flag in typed}
     changed = {name: saved[name] for name in names if saved[name] != arguments[name] and f"model.{name}" not in typed}
     for name, value in changed.items():
         config.model.init_args[name] = value

@@ -125,7 +125,7 @@ def parse(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
         elif text := re.fullmatch(r"--data(?:\.init_args)?\.(template|delimiter)", flag):
             value = value if equals else next(words, "")  # jsonargparse would parse `Q: {a}` or `---` as YAML
             resolved += ["--data", json.dumps({"init_args": {text[1]: value}}, ensure_ascii=False)]
-        elif re.fullmatch(r"--model(\.init_args)?\.optim\.\w+", flag) and (
+        elif re.fullmatch(r"--model(\.init_args)?\.(optim|lora)\.\w+", flag) and (
             value := value if equals else next(words, "")
         ):
             owner, _, name = flag.rpartition(".")  # at this depth, jsonargparse turns null into the text "None"

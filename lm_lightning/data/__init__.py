@@ -2,6 +2,7 @@
 
 from lm_lightning.data.background import SourceUnavailable
 from lm_lightning.data.base import Corpus
+from lm_lightning.data.corpora.chat import Chat
 from lm_lightning.data.corpora.fineweb import FineWeb
 from lm_lightning.data.corpora.local_text import LocalText
 from lm_lightning.data.corpora.mixed import MixedStream
@@ -10,6 +11,7 @@ from lm_lightning.data.sampling.windows import NumberedWindows
 from lm_lightning.data.sources.source import Source
 
 __all__ = [
+    "Chat",
     "Corpus",
     "FineWeb",
     "LocalText",

@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_lightning.data import state
 from lm_lightning.data.base import Corpus
+from lm_lightning.data.corpora.chat import Chat
 from lm_lightning.data.corpora.local_text import LocalText
 from lm_lightning.data.corpora.mixed import MixedStream
 from lm_lightning.data.corpora.wikitext import WikiText
@@ -41,6 +42,8 @@ def check_held_out(
         The share of the scored text that was found in the run's training text, or None if that is not known.
     """
     saved = next((value for value in checkpoint.values() if _is_data_state(value)), None)
+    if saved is not None and isinstance(corpus, Chat):
+        return _check_prompts(corpus, split, saved, allow)
     if saved is None or not corpus.sources():
         return None
     _follow_rules_of_own_run(corpus, saved)
@@ -82,6 +85,15 @@ def check_held_out(
             log.warning(printable(f"The run trained on about {share:.0%} of {scored}, so this score is too good."))
         shares.append(share * held_out.bytes)
     return sum(shares) / sum(held_out.bytes for held_out in texts) if records else None
+
+
+def _check_prompts(corpus: Chat, split: Split, saved: dict[str, Any], allow: bool) -> float | None:
+    share = corpus.trained_share(split, saved)
+    if share and share > NOTABLE_SHARE:
+        problem = f"The run trained on the prompts of about {share:.0%} of these {split} conversations"
+        require(allow or share <= REFUSED_SHARE, f"{problem}. To score them anyway, pass --allow_trained_text true")
+        log.warning(f"{problem}, so this score is too good.")
+    return share
 
 
 def _is_data_state(value: Any) -> bool:

@@ -3,6 +3,8 @@
 import copy
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,13 +13,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from lm_lightning.errors import require
+from lm_lightning.hf import adapter, native
 from lm_lightning.hf.model import LmLightningConfig, LmLightningForCausalLM
 from lm_lightning.hf.tokenizer import LmLightningTokenizer
 from lm_lightning.inference.decoder import context_window
 from lm_lightning.inference.tokens import banned_ids, start_id, stop_ids, tokenizer_of
-from lm_lightning.models import LanguageModel, Pretrained
+from lm_lightning.models import GPT, LanguageModel, Pretrained, lora
 from lm_lightning.models.pretrained.network import is_remote, quietly
 from lm_lightning.tokenization.auto import unpack
+from lm_lightning.tokenization.chat import ChatTemplate
 
 log = logging.getLogger(__name__)
 
@@ -27,28 +31,27 @@ PROBE = "IT'S the (first) of 1000 words:\n\n    cafe\u0301, 世界.\n"
 def export(model: LanguageModel, folder: str | Path) -> None:
     """Write the weights, config and tokenizer into a new or empty folder. A `Pretrained` keeps its own class.
 
+    LoRA adapters are merged into a copy. A `GPT` is written as a Llama or a Qwen3 if its options allow that.
     The files are loaded again and compared with the model. If anything fails, the folder is left empty.
     """
     folder = Path(folder)
-    require(
-        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
-        f"{folder} already exists and is not an empty folder: remove it, or give another --output",
-    )
-    with quietly(f"cannot export to {folder}"):
-        network = model.network if isinstance(model, Pretrained) else _wrap(model)
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".partial-", dir=folder) as name:
-            partial = Path(name)
-            _write_model(model, network, partial)
-            tokenizer = _write_tokenizer(model, partial)
-            _check_model(model, network, partial)
-            automatic = _auto_tokenizer_agrees(tokenizer, partial)
-            mode = (partial / "config.json").stat().st_mode  # safetensors files are readable only by their owner
-            for file in list(partial.iterdir()):
-                if file.is_file():
-                    file.chmod(mode)
-                file.rename(folder / file.name)
+    with _filling(folder) as partial:
+        if model.adapters:
+            model = copy.deepcopy(model)
+            lora.merge(model)
+        obstacles = native.obstacles(model) if type(model) is GPT else None
+        if isinstance(model, Pretrained):
+            network = model.network
+        else:
+            network = native.as_native(model) if obstacles == [] else _wrap(model)
+        is_stock = not isinstance(network, LmLightningForCausalLM)
+        _write_model(model, network, partial)
+        tokenizer = _write_tokenizer(model, partial, is_stock)
+        _check_model(model, network, partial)
+        automatic = _auto_tokenizer_agrees(tokenizer, partial)
 
+    if obstacles:
+        log.info(f"To export as a Llama or Qwen3, for vLLM and llama.cpp, train a GPT with {', '.join(obstacles)}.")
     ours = isinstance(tokenizer, LmLightningTokenizer)
     loader = "transformers.AutoTokenizer"
     if not automatic:
@@ -65,10 +68,41 @@ def export(model: LanguageModel, folder: str | Path) -> None:
     hint = " (--dtype bfloat16 halves its size)" if network.dtype == torch.float32 else ""
     log.info(
         f"Wrote and checked {folder}, in {str(network.dtype).removeprefix('torch.')}{hint}. To load it:\n\n"
-        f"    import {'lm_lightning.hf, ' if ours else ''}transformers\n"
+        f"    import {'' if is_stock and not ours else 'lm_lightning.hf, '}transformers\n"
         f"    model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r}{option})\n"
         f"    tokenizer = {loader}.from_pretrained({str(folder)!r})"
     )
+
+
+def export_adapter(model: LanguageModel, folder: str | Path, dtype: torch.dtype | None = None) -> None:
+    """Write only the LoRA adapters, with the tokenizer, its chat template and the end tokens."""
+    require(model.adapters, "this model was trained without LoRA, so it has no adapter: leave out --adapter")
+    folder = Path(folder)
+    with _filling(folder) as partial:
+        adapter.write_adapter(model, partial, dtype)
+        original = model.network.generation_config if isinstance(model, Pretrained) else GenerationConfig()
+        _generation_config(model, original).to_json_file(partial / "generation_config.json")
+        _write_tokenizer(model, partial, isinstance(model, Pretrained))
+        adapter.check_adapter(model, partial)
+    log.info(f"Wrote and checked the adapter in {folder}. To load it:\n\n{adapter.usage(model, folder)}")
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder, whose files move to `folder` if all goes well."""
+    require(
+        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
+        f"{folder} already exists and is not an empty folder: remove it, or give another --output",
+    )
+    with quietly(f"cannot export to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+            yield (partial := Path(name))
+            mode = (partial / "generation_config.json").stat().st_mode  # safetensors lets only its owner read a file
+            for file in list(partial.iterdir()):
+                if file.is_file():
+                    file.chmod(mode)
+                file.rename(folder / file.name)
 
 
 def _wrap(model: LanguageModel) -> LmLightningForCausalLM:
@@ -82,8 +116,7 @@ def _wrap(model: LanguageModel) -> LmLightningForCausalLM:
     return LmLightningForCausalLM(config, model)
 
 
-def _write_model(model: LanguageModel, network: Any, folder: Path) -> None:
-    original = network.generation_config
+def _generation_config(model: LanguageModel, original: GenerationConfig) -> GenerationConfig:
     generation = copy.deepcopy(original)
     if (stops := stop_ids(model)) != [original.eos_token_id]:
         generation.eos_token_id = stops or None
@@ -91,10 +124,16 @@ def _write_model(model: LanguageModel, network: Any, folder: Path) -> None:
         eos = tokenizer_of(model).eos_id
         generation = GenerationConfig(
             bos_token_id=None if eos is None else start_id(model),
-            eos_token_id=eos,
+            eos_token_id=stops if len(stops) > 1 else eos,
             pad_token_id=eos,
             suppress_tokens=banned_ids(model) or None,
         )
+    return generation
+
+
+def _write_model(model: LanguageModel, network: Any, folder: Path) -> None:
+    original = network.generation_config
+    generation = _generation_config(model, original)
     # `save_pretrained` refuses generation configs that published models have, such as a temperature with no do_sample.
     network.generation_config = GenerationConfig()
     try:
@@ -104,14 +143,14 @@ def _write_model(model: LanguageModel, network: Any, folder: Path) -> None:
     generation.to_json_file(folder / "generation_config.json")
 
 
-def _write_tokenizer(model: LanguageModel, folder: Path) -> Any:
-    """Write the tokenizer's files, and return it as a `transformers` object."""
+def _write_tokenizer(model: LanguageModel, folder: Path, is_stock: bool) -> Any:
+    """Write the tokenizer's files, and return it as a `transformers` object: a stock one, if it can and should be."""
     ours = tokenizer_of(model)
-    tokenizer = ours.as_transformers if isinstance(model, Pretrained) else None
+    tokenizer = ours.as_transformers if is_stock or ours.chat_template else None
     if tokenizer is None:
-        tokenizer = LmLightningTokenizer(ours)
+        tokenizer = LmLightningTokenizer(ours, split_special_tokens=not ours.chat_template)
     tokenizer.save_pretrained(folder)
-    if ours.archive and isinstance(model, Pretrained):
+    if ours.archive and not isinstance(tokenizer, LmLightningTokenizer):
         unpack(ours.archive, folder)  # for tokenizer.model, which `save_pretrained` leaves out
 
     # Use the spellings that transformers 4 also accepts, because llama.cpp's converter pins that version.
@@ -121,6 +160,11 @@ def _write_tokenizer(model: LanguageModel, folder: Path) -> Any:
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if ours.chat_template:
+        (folder / "chat_template.jinja").write_text(ours.chat_template, encoding="utf-8", newline="")
+        config["chat_template"] = ours.chat_template  # for tools that do not read that file
+        for end in ChatTemplate(ours).stop_ids[:1]:  # some tools stop only at the tokenizer's own end token
+            config["eos_token"] = tokenizer.convert_ids_to_tokens(end)
     file.write_text(json.dumps(config, indent=2) + "\n")
     return tokenizer
 
@@ -137,7 +181,8 @@ def _check_model(model: LanguageModel, network: Any, folder: Path) -> None:
         f"the model's logits are not finite in {network.dtype}: its training diverged, or it needs a wider --dtype",
     )
 
-    options = {"trust_remote_code": is_remote(network)} if isinstance(model, Pretrained) else {"model": type(model)}
+    is_wrapped = isinstance(network, LmLightningForCausalLM)
+    options = {"model": type(model)} if is_wrapped else {"trust_remote_code": is_remote(network)}
     loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     written = loaded.state_dict()
     wrong = sorted(report["missing_keys"]) or [

@@ -6,6 +6,7 @@ from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel, Pretrained
 from lm_lightning.tokenization import Tokenizer
 from lm_lightning.tokenization.base import utf8
+from lm_lightning.tokenization.chat import ChatTemplate
 
 
 def tokenizer_of(model: LanguageModel) -> Tokenizer:
@@ -42,21 +43,27 @@ def start_id(model: LanguageModel) -> int:
 
 
 def stop_ids(model: LanguageModel) -> list[int]:
-    """The tokens that end a text: those in a pretrained model's generation config, else the document separator."""
+    """The tokens that end a text: those in a pretrained model's generation config, else the document separator.
+
+    A chat model also stops at the end of a turn.
+    """
     tokenizer, stops = tokenizer_of(model), []
     if isinstance(model, Pretrained) and model.has_own_tokenizer:
         stops = np.ravel(model.network.generation_config.eos_token_id).tolist()
     if not (stops and tokenizer.archive):  # a checkpoint with no tokenizer files has no generation config either
         stops.append(tokenizer.eos_id)
+    if tokenizer.chat_template:
+        stops += ChatTemplate(tokenizer).stop_ids
     return [token for token in dict.fromkeys(stops) if token is not None]
 
 
 def banned_ids(model: LanguageModel) -> list[int]:
-    """The ids with no text, other than the separator. A pretrained model follows its generation config instead."""
+    """The ids with no text, other than the end tokens. A pretrained model follows its generation config instead."""
     if isinstance(model, Pretrained) and model.has_own_tokenizer:
         return []
     tokenizer = tokenizer_of(model)
     textless = np.flatnonzero(tokenizer.byte_lengths == 0).tolist() + list(
         range(tokenizer.vocab_size, model.vocab_size)
     )
-    return [token for token in textless if token != tokenizer.eos_id]
+    stops = stop_ids(model)
+    return [token for token in textless if token not in stops]

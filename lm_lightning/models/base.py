@@ -1,7 +1,6 @@
 """The base class of every architecture: what a subclass supplies, and how the parts fit together."""
 
 import inspect
-import logging
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
@@ -9,16 +8,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from lm_lightning.batch import IGNORE
+from lm_lightning.batch import IGNORE, packed
 from lm_lightning.errors import require, require_positive
 from lm_lightning.models import acceleration, accounting, packing, scoring, serialization
 from lm_lightning.models.cache import Cache
 from lm_lightning.models.lightning_hooks import LightningHooks
+from lm_lightning.models.lora import Adapters, LoraSettings, adapt
 from lm_lightning.ops.loss import Score
 from lm_lightning.optim.settings import OptimSettings
 from lm_lightning.tokenization import Tokenizer
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -41,6 +39,7 @@ class LanguageModel(LightningHooks):
             a GPU, if the run is long enough to repay it.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         init_from: A checkpoint whose weights and tokenizer a new run starts from.
+        lora: Train low-rank adapters, and freeze the model's own weights.
     """
 
     blocks: Iterable[nn.Module]  # the modules that are compiled, recomputed and sharded
@@ -61,6 +60,7 @@ class LanguageModel(LightningHooks):
         compile: bool | str = "auto",
         activation_checkpointing: bool = False,
         init_from: str | None = None,
+        lora: LoraSettings | None = None,
     ) -> None:
         super().__init__()
         require_positive(vocab_size=vocab_size, seq_len=seq_len)
@@ -70,6 +70,9 @@ class LanguageModel(LightningHooks):
         self.init_from = init_from
         self.optim = OptimSettings(**optim) if isinstance(optim, dict) else optim or OptimSettings()
         self.hparams["optim"] = asdict(self.optim)  # a dataclass would not load with weights_only
+        self.lora = LoraSettings(**lora) if isinstance(lora, dict) else lora
+        self.adapters: Adapters | None = None  # until `adapt`, which waits for the layers and their weights
+        self.hparams["lora"] = self.lora and asdict(self.lora)
         self.acceleration = acceleration.Acceleration(compile, activation_checkpointing)
         self.class_path = serialization.class_path(type(self))  # kept now, because sharding swaps the class
         self.separates_documents = "documents" in inspect.signature(self.hidden).parameters
@@ -132,20 +135,14 @@ class LanguageModel(LightningHooks):
 
     def setup(self, stage: str) -> None:
         corpus = getattr(self.trainer, "datamodule", None)
-        if getattr(corpus, "pack", False) and not self.separates_documents:
-            uncompiled = " The run is not compiled, as those rows vary in shape: --data.pack false allows that."
-            if self.trainer.is_global_zero:
-                log.warning(
-                    f"{type(self).__name__} cannot keep packed conversations apart, so each is padded to a row of its "
-                    f"own.{uncompiled if self.acceleration.compile not in (False, 'auto') else ''}"
-                )
-            self.acceleration.compile = False
+        packing.announce(self, corpus)
         super().setup(stage)
+        self.adapt()
         self.skips_unscored = getattr(corpus, "has_prompts", False)
 
     def forward(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Tensor:
         """Map (batch, time) ids to (batch, time, vocab) logits."""
-        return self.logits(self.features(ids, cache, documents).hidden)
+        return self.logits(self.features(ids, cache, **packed(documents)).hidden)
 
     def features(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
         """Call `hidden`, and advance the cache. With `documents`, each gets the states that it would get alone."""
@@ -177,7 +174,7 @@ class LanguageModel(LightningHooks):
         self, inputs: Tensor, targets: Tensor, documents: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Return the training loss summed over scored tokens, each token's nats, and the means to log."""
-        features = self.features(inputs, None, documents)
+        features = self.features(inputs, **packed(documents))
         total, nats, z = self.score(features.hidden, targets, self.z_loss)
         tokens = (targets != IGNORE).sum()
         means = features.stats | ({"z_loss": z / tokens.clamp(min=1)} if self.z_loss else {})
@@ -196,6 +193,7 @@ class LanguageModel(LightningHooks):
     def accelerate(self, device: torch.device) -> None:
         self.acceleration.apply(self, device)
 
+    adapt = adapt
     parameter_groups = accounting.parameter_groups
     parameter_counts = accounting.parameter_counts
     flops_per_token = accounting.flops_per_token

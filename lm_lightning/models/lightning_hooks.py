@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lm_lightning import storage
-from lm_lightning.batch import ENDLESS_BATCHES, Batch, as_batch, is_one_epoch
+from lm_lightning.batch import ENDLESS_BATCHES, Batch, as_batch, is_one_epoch, packed
 from lm_lightning.errors import require
 from lm_lightning.metrics import Sums, TextMetrics, TrainTotals, count_step, sum_device, training_sums
 from lm_lightning.models.acceleration import Acceleration
@@ -139,7 +139,7 @@ class LightningHooks(L.LightningModule):
 
     def _micro_batch(self, batch: Batch, divisor: int) -> tuple[Tensor, Sums]:
         """The part of `training_step` that is compiled."""
-        total, nats, means = self.objective(*(batch[key] for key in ("inputs", "targets", "documents") if key in batch))  # type: ignore[literal-required]
+        total, nats, means = self.objective(batch["inputs"], batch["targets"], **packed(batch.get("documents")))
         sums = training_sums(nats, batch, means)
         loss = total / divisor
         return loss + (total / sums[""][1].to(nats).clamp(min=1) - loss).detach(), sums
@@ -233,8 +233,11 @@ class LightningHooks(L.LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         batch = as_batch(batch)
-        nats = self.score(self.features(batch["inputs"], None, batch.get("documents")).hidden, batch["targets"]).nats
-        self._scores["current"].update(nats, batch)
+        self._scores["current"].update(self._nats(batch), batch)
+
+    def _nats(self, batch: Batch) -> Tensor:
+        hidden = self.features(batch["inputs"], **packed(batch.get("documents"))).hidden
+        return self.score(hidden, batch["targets"]).nats
 
     def on_validation_epoch_end(self) -> None:
         trainer: Any = self.trainer
@@ -259,9 +262,7 @@ class LightningHooks(L.LightningModule):
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """For ids alone, return the logits. For a batch with targets, return each target's nats (0 if not scored)."""
         batch = as_batch(batch, needs_targets=False)
-        if "targets" not in batch:
-            return self(batch["inputs"], None, batch["documents"]) if "documents" in batch else self(batch["inputs"])
-        return self.score(self.features(batch["inputs"], None, batch.get("documents")).hidden, batch["targets"]).nats
+        return self._nats(batch) if "targets" in batch else self(batch["inputs"], **packed(batch.get("documents")))
 
     # Checkpoints
 

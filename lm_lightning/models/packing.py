@@ -1,5 +1,6 @@
 """Run a packed window through a model that cannot keep its documents apart: each gets a padded row of its own."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from lm_lightning.models.cache import token_positions
+
+log = logging.getLogger(__name__)
 
 
 def run_unpacked(
@@ -41,3 +44,16 @@ def _rows(documents: Tensor, one_group: bool) -> Iterator[tuple[Tensor, Tensor]]
         start, length = starts[groups == group, None], lengths[groups == group, None]
         steps = torch.arange(int(length.max()), device=documents.device)
         yield start + steps.minimum(length - 1), steps < length
+
+
+def announce(model: Any, corpus: Any) -> None:
+    """Say so if a corpus packs its windows and the model will pad them. Padded rows vary too much to compile."""
+    if getattr(corpus, "pack", False) and not model.separates_documents:
+        note = " It runs uncompiled, unless you pass --data.pack false." * (
+            model.acceleration.compile not in (False, "auto")
+        )
+        model.acceleration.compile = False
+        if model.trainer.is_global_zero:
+            log.warning(
+                f"This {type(model).__name__} cannot keep packed conversations apart, so each one is padded.{note}"
+            )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lm_lightning import storage
 from lm_lightning.errors import require
+from lm_lightning.models.lora import TRAINED_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +22,23 @@ def class_path(cls: type) -> str:
 
 def description(model: Any) -> dict[str, Any]:
     """Everything besides the weights that is needed to rebuild the model, in plain types."""
-    return {
+    described = {
         "format": storage.FORMAT,
         "class_path": model.class_path,
         "settings": model.settings(),
-        "tokenizer": model.tokenizer.state() if model.tokenizer else None,
+        "tokenizer": model.tokenizer.stored() if model.tokenizer else None,
     }
+    if model.adapters:  # `storage` writes these tensors once, beside the checkpoints
+        parameters = model.named_parameters(remove_duplicate=False)
+        described["frozen"] = [name for name, parameter in parameters if not parameter.requires_grad]
+    return described
 
 
 def load_weights(model: Any, weights: dict[str, Tensor], origin: object) -> None:
     """Like `load_state_dict`, but the error names `origin` and the first tensor that does not fit."""
+    if TRAINED_TOKENS in weights:
+        require(model.lora, f"{origin} has LoRA adapters, and this model has none: give it the same lora settings")
+        model.adapt(weights[TRAINED_TOKENS].tolist())
     own = model.state_dict()
     for name in sorted(own.keys() | weights.keys()):
         here, there = (tuple(side[name].shape) if name in side else "absent" for side in (own, weights))

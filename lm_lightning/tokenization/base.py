@@ -33,6 +33,8 @@ class Tokenizer(ABC):
     """The token that the model expects before every text, if any. Callers add it: `encode` does not."""
     archive: str | None = None
     """The tokenizer's `transformers` files, if it was loaded from such files. See `auto.pack`."""
+    chat_template: str | None = None
+    """The Jinja template that the model was fine-tuned with, if it was. See `chat.ChatTemplate`."""
     decoding_errors = "ignore"
     """What `decode_stream` does with bytes that are not valid UTF-8."""
 
@@ -47,6 +49,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def state(self) -> dict[str, Any]:
         """Plain data from which `tokenizer_from_state` rebuilds the tokenizer with no network."""
+
+    def stored(self) -> dict[str, Any]:
+        """What a checkpoint keeps: the state, with any chat template."""
+        return self.state() | ({"chat_template": self.chat_template} if self.chat_template else {})
 
     @cached_property
     def as_transformers(self) -> Any:

@@ -73,6 +73,7 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
         )
         tokenizer: Tokenizer
         arguments = {key: value for key, value in state.items() if key not in ("version", "kind", "digest")}
+        chat_template = arguments.pop("chat_template", None)
         match state["kind"]:
             case "bytes":
                 tokenizer = ByteTokenizer()
@@ -89,6 +90,7 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
                 raise ValueError(f"its kind is {kind!r}")
         if tokenizer.eos_id is not None and tokenizer.eos_id not in range(tokenizer.vocab_size):
             raise ValueError("its separator is outside its vocabulary")
+        tokenizer.chat_template = chat_template
         tokenizer.encode("")  # so that a damaged state fails here, and not in the middle of a run
         return tokenizer
 

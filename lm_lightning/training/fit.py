@@ -188,7 +188,10 @@ class Run:
             flags = f"--ckpt_path {shlex.quote(str(best))}"
             if not self.model.class_path.startswith("lm_lightning."):
                 flags += f" --model {self.model.class_path}"
-            console.show(Next=f'python -m lm_lightning generate {flags} --prompt "The"')
+            is_chat = self.corpus.tokenizer.chat_template
+            console.show(
+                Next="python -m lm_lightning " + (f"chat {flags}" if is_chat else f'generate {flags} --prompt "The"')
+            )
 
     def _leave(self, stop: BaseException) -> NoReturn:
         """Say why the run ended early, and what is saved."""

@@ -1,34 +1,59 @@
-"""`generate`: continue a prompt."""
+"""`generate`: continue a prompt, or each prompt of a file."""
 
 import argparse
 import itertools
-import sys
+from pathlib import Path
+
+from lm_lightning.cli.decoding import decoding_parser, model_and_sampling, print_stream
+from lm_lightning.errors import require, require_positive
+
+FILE_OPTIONS = ("num_samples", "output", "prompt_column", "response_column", "encoding")
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="lm-lightning generate", description="Continue a prompt.")
-    parser.add_argument("--ckpt_path", required=True, help="a checkpoint file")
-    parser.add_argument("--prompt", default="", help="the text to continue (default: the start of a document)")
-    parser.add_argument("--max_new_tokens", type=int, default=200, help="default: 200")
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
-    parser.add_argument("--top_k", type=int, help="sample among this many likeliest tokens")
+    parser = decoding_parser("generate", "Continue a prompt, or each prompt of a file.", max_new_tokens=200)
+    prompts = parser.add_mutually_exclusive_group()
+    prompts.add_argument("--prompt", default="", help="the text to continue (default: the start of a document)")
+    prompts.add_argument("--prompts", metavar="FILE", help="a prompt on each line, or any file of conversations")
     parser.add_argument(
-        "--top_p", type=float, default=1.0, help="sample among the likeliest tokens up to this probability"
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="answer a prompt as a user's message (default: only if the model is a chat model)",
     )
-    parser.add_argument("--seed", type=int, help="makes the text repeatable")
-    parser.add_argument("--model", help="the class, as my.Net, if the checkpoint holds an architecture of your own")
-    sampling = vars(parser.parse_args(argv))
+    group = parser.add_argument_group("with --prompts")
+    group.add_argument("--num_samples", type=int, help="texts for each prompt (default: 1)")
+    group.add_argument("--output", metavar="FILE.jsonl", help="default: standard output")
+    group.add_argument("--batch_size", type=int, default=32, help="default: %(default)s")
+    group.add_argument("--prompt_column", help="default: found by name")
+    group.add_argument("--response_column", help="the reference answers, for exact match (default: found by name)")
+    group.add_argument("--encoding", help="of a file that is not UTF-8")
+    args = parser.parse_args(argv)
+    require_positive(**{"--num_samples": args.num_samples, "--batch_size": args.batch_size})
+    for name in FILE_OPTIONS if args.prompts is None else ():
+        require(getattr(args, name) is None, f"--{name} needs a file of prompts: pass --prompts FILE")
 
-    import torch
-
-    from lm_lightning.checkpoint import load
-    from lm_lightning.errors import printable
+    from lm_lightning import storage
+    from lm_lightning.cli import prompt_files
+    from lm_lightning.inference.chat import Assistant
     from lm_lightning.inference.generation import generate
+    from lm_lightning.inference.tokens import tokenizer_of
+    from lm_lightning.tokenization.chat import ChatTemplate, Conversation
 
-    model = load(sampling.pop("ckpt_path"), sampling.pop("model"))
-    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    pieces = generate(model, **sampling)
-    with torch.inference_mode():  # not inside `generate`, since tensors cached in this mode cannot be trained on
-        for piece in itertools.chain([sampling["prompt"]], pieces):
-            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-    print()
+    if args.prompts is not None:  # before the model is loaded, so that a mistake shows at once
+        rows = prompt_files.read(args.prompts, (args.prompt_column, args.response_column), args.encoding)
+    if args.output:
+        storage.require_replaceable(args.output)
+        is_input = Path(args.output).resolve() == Path(args.prompts).expanduser().resolve()
+        require(not is_input, f"--output {args.output} would overwrite the prompts: name another file")
+    model, sampling = model_and_sampling(args)
+    if args.chat is None:
+        args.chat = bool(tokenizer_of(model).chat_template or (args.name and ChatTemplate(model.tokenizer).own))
+    assistant = Assistant(model) if args.chat else None
+
+    if args.prompts is not None:
+        prompt_files.complete(model, assistant, rows, sampling, args.batch_size, args.num_samples or 1, args.output)
+    elif assistant and args.prompt:
+        answer = assistant.stream(Conversation([{"role": "user", "content": args.prompt}]), sampling)
+        print_stream(itertools.chain([f"{args.prompt}\n"], answer))
+    else:
+        print_stream(itertools.chain([args.prompt], generate(model, args.prompt, **vars(sampling))))

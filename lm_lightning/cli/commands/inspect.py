@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from jsonargparse import Namespace
 
 from lm_lightning import storage
 from lm_lightning.cli import building, options
-from lm_lightning.data import Corpus, summary, survey
+from lm_lightning.data import Chat, Corpus, summary, survey
 from lm_lightning.errors import printable, require
 
 NAMED_FILES = 5
@@ -24,16 +25,22 @@ def main(argv: list[str]) -> None:
     require(not (config.output and Path(config.output).is_dir()), f"--output {config.output} is a folder: name a file")
     corpus = training_corpus(config)
     budget, tokenizer = budget_tokens(config, corpus), corpus.tokenizer
-    sources = survey.describe(corpus, budget)
+    sources = survey.describe(corpus, budget) if corpus.sources() else []
+    warnings, more = list(summary.warnings(corpus.text)), {}
     print(f"{tokenizer.name}, {tokenizer.vocab_size:,} ids; windows of {corpus.seq_len:,}", end="")
     print(f"; a budget of {budget:,} tokens" if budget else "")
     for source in sources:
         print(printable("\n" + "\n  ".join(_lines(source))))
-    warnings = list(summary.warnings(corpus.text))
+    if isinstance(corpus, Chat):
+        warnings, more = list(corpus.warnings()), {"conversations": _chat_facts(corpus)}
+        passes = f"\nthe budget is {budget / corpus.seq_len / (corpus.train_windows or 1):.3g} passes" if budget else ""
+        print(f"\n{corpus.summary()}{passes}\n\nThe first conversation. The scored tokens are between [[ and ]]:\n")
+        print(printable(more["conversations"]["sample"]))
     for warning in warnings:
         print(printable(f"\nWarning: {warning}"))
     if config.output:
         facts = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size, "budget_tokens": budget}
+        facts |= more
         storage.write_text(
             config.output, json.dumps(facts | {"sources": sources, "warnings": warnings}, indent=2) + "\n"
         )
@@ -54,6 +61,19 @@ def budget_tokens(config: Namespace, corpus: Corpus) -> int | None:
         return None
     plan = building.build_plan(config, corpus)
     return plan.steps * plan.step_tokens
+
+
+def _chat_facts(corpus: Chat) -> dict[str, Any]:
+    """The counts of each split, and the first conversation as the model reads it, with its scored tokens marked."""
+    facts: dict[str, Any] = {"sample": ""}
+    ids, is_scored = corpus.conversations("train")[0]
+    for scored, run in groupby(zip(ids.tolist(), is_scored, strict=True), key=lambda pair: pair[1]):
+        text = corpus.template.text([token for token, _ in run])
+        facts["sample"] += f"[[{text}]]" if scored else text
+    for name, split in corpus.prepared.splits.items():
+        counts = {"conversations": len(split), "tokens": len(split.ids), "scored_tokens": int(split.is_scored.sum())}
+        facts[name] = counts | {"left_out": split.left_out}
+    return facts
 
 
 def _lines(source: dict[str, Any]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from lm_lightning import storage
 from lm_lightning.errors import require
 from lm_lightning.models.base import Features, LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
-from lm_lightning.models.pretrained import router
+from lm_lightning.models.pretrained import compact, router
 from lm_lightning.models.pretrained.head import run_to_head, scale_and_cap
 from lm_lightning.models.pretrained.network import (
     fresh_model,
@@ -25,6 +25,7 @@ from lm_lightning.models.pretrained.network import (
     trained_model,
 )
 from lm_lightning.models.pretrained.parameters import RULES, group_of, is_transposed
+from lm_lightning.models.pretrained.tokens import grow, with_tokens
 from lm_lightning.tokenization import Tokenizer
 from lm_lightning.tokenization.loading import load_model_tokenizer
 
@@ -48,11 +49,15 @@ class Pretrained(LanguageModel):
         dtype: The type of the weights. For training keep float32, and set the trainer's precision.
         attn_implementation: `sdpa`, `eager`, `flash_attention_2`...; by default, `transformers` chooses.
         trust_remote_code: Run the Python files that come with `name`.
+        new_tokens: Strings to add to the vocabulary, such as `<think>`. LoRA trains their rows, and those of any that
+            the vocabulary has already.
     """
 
     has_weights = True  # unless they are fresh
     rules = RULES
     """The version of the training rules. A resumed run keeps the version that it started with."""
+
+    is_compact = False  # whether packed documents take the path in `compact`
 
     def __init__(
         self,
@@ -64,6 +69,7 @@ class Pretrained(LanguageModel):
         dtype: Dtype = "float32",
         attn_implementation: str | None = None,
         trust_remote_code: bool = False,
+        new_tokens: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         require(dtype in get_args(Dtype), f"dtype is one of {', '.join(get_args(Dtype))}, not {dtype}")
@@ -72,12 +78,14 @@ class Pretrained(LanguageModel):
         if not trained and vocab_size not in (None, text.vocab_size):
             # The config's special ids belong to another tokenizer, and a padding id's embedding would never train.
             text.update({"vocab_size": vocab_size, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None})
+        tokenizer = own_tokenizer(hf_config, trust_remote_code, new_tokens) if trained else None
+        rows = max(text.vocab_size, tokenizer.vocab_size if tokenizer else 0)
         require(
-            (vocab_size or 0) <= text.vocab_size,
+            (vocab_size or 0) <= rows,
             f"a tokenizer of {vocab_size} ids does not fit {name}, which has {text.vocab_size}: "
             "leave --data.tokenizer null to use the model's own",
         )
-        vocab_size = text.vocab_size
+        vocab_size = rows
         if seq_len is None:
             seq_len = min(context_length(hf_config) or 1024, 1024)
         super().__init__(vocab_size, seq_len, **kwargs)
@@ -85,12 +93,14 @@ class Pretrained(LanguageModel):
         self.check_window(seq_len)
         self.has_weights = trained
         self.unlimited_context = trained  # the weights were trained on all of max_len, whatever seq_len is here
-        self.tokenizer = own_tokenizer(hf_config, trust_remote_code) if trained else None
+        self.tokenizer = tokenizer
         options = {"attn_implementation": attn_implementation} if attn_implementation else {}
         build = trained_model if trained else fresh_model
         self.network = build(hf_config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code, **options)
         self.eval()
         with quietly(f"{name or hf_config.model_type} cannot run with these settings"):
+            if trained and new_tokens:
+                grow(self.network, vocab_size)
             if for_gpu := attn_implementation not in (None, "eager", "sdpa"):  # the probes below run on the CPU
                 self.network.set_attn_implementation("eager")
             self._find_parts()
@@ -99,6 +109,22 @@ class Pretrained(LanguageModel):
             if for_gpu:
                 self.network.set_attn_implementation(attn_implementation)
         self.train(not trained)
+
+    @property
+    def head(self) -> nn.Module:  # type: ignore[override]
+        return self._no_head or self.network.get_output_embeddings()
+
+    def adapted_module(self) -> nn.Module:
+        """LoRA adapts the network, so that an exported adapter fits the model on the Hub."""
+        return self.network
+
+    def new_token_ids(self) -> list[int]:
+        tokens = self.hparams.get("new_tokens") or []
+        vocab = self.tokenizer.as_transformers.get_vocab() if tokens and self.tokenizer else {}
+        require(
+            vocab.keys() >= set(tokens), "--model.new_tokens can be added only to the trained model of --model.name"
+        )
+        return [vocab[token] for token in tokens]
 
     @property
     def has_own_tokenizer(self) -> bool:
@@ -122,7 +148,7 @@ class Pretrained(LanguageModel):
         lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
         blocks = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()), default=nn.ModuleList())
         # Assigning these normally would register them as submodules, and save their weights under a second name.
-        vars(self).update(head=head if found else nn.Identity(), blocks=list(blocks))
+        vars(self).update(_no_head=None if found else nn.Identity(), blocks=list(blocks))
 
         # Text never reaches a vision or audio tower, and DDP would wait for its gradient.
         if text is not network.config:
@@ -152,9 +178,12 @@ class Pretrained(LanguageModel):
         kinds = getattr(self.network.config.get_text_config(), "layer_types", None) or ()
         has_conv = any(isinstance(module, nn.Conv1d) for block in self.blocks for module in block.modules())
         takes_positions = "position_ids" in inspect.signature(self.network.forward).parameters
+        if (self.max_len or 4) < 4:
+            return False
         if has_conv or set(kinds) - {"full_attention", "sliding_attention"} or not takes_positions:
             return False  # a recurrence may start too weak for the probe below to notice its leak
         ids = self._probe_ids()
+        ids[:, 2] = ids[:, 0]  # four documents with the same opening
         try:
             packed = self.hidden(ids, documents=(torch.arange(4, device=ids.device) // 2).expand(2, 4)).hidden
             apart = self.hidden(ids.view(4, 2)).hidden.view_as(packed)
@@ -163,10 +192,26 @@ class Pretrained(LanguageModel):
         rounding = 1e-4 if self.network.dtype == torch.float32 else 0.02
         return bool((packed - apart).float().norm() < rounding * apart.float().norm())
 
+    def use_compact_layout(self) -> None:
+        """Switch to the attention in `compact`, if the model has plain full attention and gives the same states."""
+        config, text = self.network.config, self.network.config.get_text_config()
+        spans = [getattr(text, name, None) or self.seq_len for name in ("sliding_window", "attention_chunk_size")]
+        is_plain = config._attn_implementation == "sdpa" and min(spans) >= self.seq_len and text is config
+        if self.separates_documents and is_plain and self._router_weight is None:
+            compact.register()
+            is_training, config._attn_implementation, self.is_compact = self.training, compact.NAME, True
+            if not self.eval()._can_pack():
+                config._attn_implementation, self.is_compact = "sdpa", False
+            self.train(is_training)
+
     def hidden(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
         """Return the head's input. If the head cannot be separated from the rest, return the logits."""
         options: dict[str, Any] = {"use_cache": cache is not None, "return_dict": True}
-        if documents is not None:
+        layout = None
+        if documents is not None and self.is_compact and ids.is_cpu:
+            options["layout"] = layout = compact.Layout.of(ids, documents)
+            ids, options["position_ids"] = layout.ids, layout.positions
+        elif documents is not None:
             options["position_ids"] = token_positions(ids, None, documents)
         if cache:
             require(self.uses_cache, "this model does not return its cache: call it on the whole sequence")
@@ -178,6 +223,8 @@ class Pretrained(LanguageModel):
             hidden = output.logits
         else:
             hidden, output = run_to_head(self.network, self.head, ids, **options)
+        if layout:
+            hidden = hidden[0].index_select(0, layout.origins.flatten()).unflatten(0, layout.origins.shape)
         if cache:
             cache[self]["past"] = output[self._cache_argument]
         if self._router_weight is None or not options["output_router_logits"]:
@@ -198,7 +245,11 @@ class Pretrained(LanguageModel):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        is_eager_cpu = self.trainer.strategy.root_device.type == "cpu" and self.acceleration.compile in (False, "auto")
+        if is_eager_cpu and getattr(self.trainer.datamodule, "pack", False):  # type: ignore[attr-defined]
+            self.use_compact_layout()
         if stage == "fit":
+            self.new_token_ids()
             self.train()  # Lightning warns about modules that it finds in eval mode
             if self.idle_parameters() and not self._router_weight:
                 log.warning("This model has no router loss, or gives it no weight, so its experts are not balanced.")
@@ -269,7 +320,7 @@ class Pretrained(LanguageModel):
             return None
         trusted = settings.get("trust_remote_code", False)
         hf_config = read_config(name, settings.get("config") or {}, trusted)
-        return own_tokenizer(hf_config, trusted), context_length(hf_config)
+        return own_tokenizer(hf_config, trusted, settings.get("new_tokens")), context_length(hf_config)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {
@@ -331,7 +382,8 @@ def context_length(hf_config: Any) -> int | None:
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
 
-def own_tokenizer(hf_config: Any, trust_remote_code: bool) -> Tokenizer:
-    name = hf_config.name_or_path
+def own_tokenizer(hf_config: Any, trust_remote_code: bool, new_tokens: list[str] | None = None) -> Tokenizer:
+    name, rows = hf_config.name_or_path, hf_config.get_text_config().vocab_size
     with quietly(f"The tokenizer of {name} cannot be read"):
-        return load_model_tokenizer(name, hf_config.get_text_config().vocab_size, trust_remote_code)
+        tokenizer = load_model_tokenizer(name, rows, trust_remote_code)
+        return with_tokens(tokenizer, new_tokens, rows) if new_tokens else tokenizer

@@ -128,6 +128,7 @@ def open_folder(folder: RunFolder, start: Start | None, config: dict[str, Any]) 
         if not is_same_run and (folder.last.exists() or folder.result.exists()):
             log.info(f"What this run had after step {start.step} is now in {folder.set_aside_after(start.step)}.")
         if not folder.last.exists():
+            storage.link_base(start.path, start.description, folder.checkpoints)
             storage.link(start.path, folder.last)
     if is_same_run and folder.run_id and not folder.is_copy():
         folder.write_marker(folder.run_id)

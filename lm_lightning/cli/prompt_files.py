@@ -1,0 +1,103 @@
+"""`generate --prompts`: from a file of prompts to JSON lines."""
+
+import json
+import logging
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from lm_lightning import storage
+from lm_lightning.data.readers import decoding
+from lm_lightning.data.readers.conversations import Columns, read_conversations
+from lm_lightning.data.readers.formats import RECORDS, format_of
+from lm_lightning.errors import UserError, require
+from lm_lightning.inference.chat import Assistant, message_text
+from lm_lightning.inference.decoder import context_window
+from lm_lightning.inference.generation import Sampling, batch_tokens
+from lm_lightning.inference.tokens import prompt_ids, start_id, tokenizer_of
+from lm_lightning.models import LanguageModel
+from lm_lightning.tokenization.chat import Conversation, Unfit
+
+log = logging.getLogger(__name__)
+
+
+class Prompt(NamedTuple):
+    conversation: Conversation
+    reference: str | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.conversation.messages) == 1 and not self.conversation.tools
+
+
+def read(name: str, columns: Columns, encoding: str | None) -> list[Prompt]:
+    """The lines of a text file that are not blank, or the rows of any other. A last answer becomes the reference."""
+    path, prompts = Path(name).expanduser(), []
+    require(path.exists() and not path.is_dir(), f"there is no file of prompts at {name}")
+    if format_of(path) not in RECORDS:
+        require(not any(columns), f"{name} is plain text and has no columns: name it .csv or .jsonl if it is a table")
+        with path.open("rb") as file:
+            lines = "".join(decoding.read_text(file, name, encoding)).split("\n")
+        prompts = [Prompt(Conversation([{"role": "user", "content": line}])) for line in lines if line.strip()]
+    else:
+        for number, row in enumerate(read_conversations(path, name, columns, encoding, needs_response=False), 1):
+            if isinstance(row, Unfit):  # skipping it would put the output out of step with the file
+                raise UserError(f"{name}, record {number}: {row}. Fix that record, or remove it")
+            last = row.messages[-1]
+            is_answered = last["role"] == "assistant"
+            prompts.append(Prompt(row.before(-1), message_text(last) or None) if is_answered else Prompt(row))
+    require(prompts, f"{name} has no prompts")
+    return prompts
+
+
+def complete(
+    model: LanguageModel,
+    assistant: Assistant | None,
+    prompts: list[Prompt],
+    sampling: Sampling,
+    batch_size: int,
+    samples: int,
+    output: str | None,
+) -> None:
+    """Write a JSON line for each prompt and sample, in the file's order. With no assistant, continue the raw text."""
+    ids = [_encode(model, assistant, prompt, number) for number, prompt in enumerate(prompts, 1)]
+    window = context_window(model)
+    if long := sum(len(each) > window for each in ids) if window else 0:
+        log.warning(f"{long:,} prompts are longer than {window:,} tokens, and the model reads only their ends.")
+    decode = assistant.pieces if assistant else tokenizer_of(model).decode_stream
+    rows = []
+    # The output is opened first, so that a path that cannot be written fails before the work.
+    with storage.replacing(output) if output else nullcontext() as file, torch.inference_mode():
+        found = batch_tokens(model, ids, sampling, batch_size, samples)
+        for index, number, tokens in sorted(tqdm(found, "Decoding", len(ids) * samples, False, disable=None)):
+            prompt = prompts[index]
+            row: dict[str, Any] = {"index": index, "sample": number}
+            messages = prompt.conversation.messages
+            row |= {"prompt": messages[0]["content"]} if prompt.is_plain else {"messages": messages}
+            row |= {"text": "".join(decode(tokens, ids[index])), "stopped": len(tokens) < sampling.max_new_tokens}
+            rows.append(row if prompt.reference is None else row | {"reference": prompt.reference})
+        for row in rows:
+            if file:
+                file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
+            else:  # escaped for a terminal, which would obey some characters, and for an encoding that lacks some
+                print(json.dumps(row, ensure_ascii=sys.stdout.isatty() or sys.stdout.encoding.lower() != "utf-8"))
+    if output:
+        log.info(f"Wrote {len(rows):,} texts to {output}")
+    if cut := sum(not row["stopped"] for row in rows):
+        log.info(f"{cut:,} of {len(rows):,} texts were cut off at --max_new_tokens {sampling.max_new_tokens}")
+    if matches := [row["text"].strip() == row["reference"].strip() for row in rows if "reference" in row]:
+        log.info(f"Exact match: {sum(matches):,} of {len(matches):,} ({sum(matches) / len(matches):.1%})")
+
+
+def _encode(model: LanguageModel, assistant: Assistant | None, prompt: Prompt, number: int) -> list[int]:
+    try:
+        if assistant:
+            return assistant.prompt(prompt.conversation)
+        require(prompt.is_plain, "it is a conversation, which needs --chat")
+        return prompt_ids(model, prompt.conversation.messages[0]["content"]) or [start_id(model)]
+    except UserError as error:
+        raise UserError(f"prompt {number}: {error}") from None

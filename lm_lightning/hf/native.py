@@ -1,0 +1,83 @@
+"""A `GPT` with suitable options is a Llama, or with QK-norm a Qwen3, which other tools can read."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from lm_lightning.inference.tokens import start_id, tokenizer_of
+from lm_lightning.models import GPT, LanguageModel
+
+# The options of GPT that have an equivalent. Any other must keep its default.
+SIZES = {"vocab_size", "seq_len", "width", "layers", "heads", "kv_heads", "head_dim", "ffn_width"}
+EXPRESSIBLE = SIZES | {"activation", "qk_norm", "rope_theta", "tie_head", "dropout", "kwargs", "self"}
+
+
+def obstacles(model: LanguageModel) -> list[str]:
+    """The options with which this GPT would have been a native model. Empty if it is one."""
+    found = [] if model.hparams["activation"] == "swiglu" else ["--model.activation swiglu"]
+    for name, parameter in inspect.signature(GPT.__init__).parameters.items():
+        if name not in EXPRESSIBLE and model.hparams[name] != parameter.default:
+            found.append(f"--model.{name} {'null' if parameter.default is None else str(parameter.default).lower()}")
+    if not model.hparams["qk_norm"] and model.hparams["width"] % model.hparams["heads"]:
+        found.append("a number of --model.heads that divides the width")  # Llama's config insists
+    if tokenizer_of(model).as_transformers is None:
+        found.append("--data.reduce_vocab false")
+    return found
+
+
+def as_native(model: Any) -> Any:
+    """The same function as a `transformers` model. It shares the tensors that need no rearranging."""
+    first, size = model.blocks[0], model.head_dim
+    heads, kv_heads = first.attention.heads, first.attention.kv_heads
+    config = AutoConfig.for_model(
+        "qwen3" if model.hparams["qk_norm"] else "llama",
+        vocab_size=model.vocab_size,
+        hidden_size=model.hparams["width"],
+        intermediate_size=first.feed_forward.down.in_features,
+        num_hidden_layers=len(model.blocks),
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=size,
+        max_position_embeddings=model.seq_len,
+        rms_norm_eps=model.norm.eps,
+        rope_parameters={"rope_type": "default", "rope_theta": model.rope_theta},
+        tie_word_embeddings=model.hparams["tie_head"],
+        bos_token_id=start_id(model),
+        eos_token_id=tokenizer_of(model).eos_id,
+    )
+    config.rope_theta = model.rope_theta  # the spelling of transformers 4, which many tools still read
+
+    def halves(rows: Tensor) -> Tensor:
+        """We rotate a head's entries (2j, 2j + 1) together, and Llama (j, j + size / 2)."""
+        return rows.unflatten(0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2).clone()
+
+    weights = {
+        "model.embed_tokens": model.embedding.weight,
+        "model.norm": model.norm.weight,
+        "lm_head": model.head.weight,
+    }
+    for index, block in enumerate(model.blocks):
+        q, k, v = block.attention.qkv.weight.split([heads * size, kv_heads * size, kv_heads * size])
+        gate, up = block.feed_forward.up.weight.chunk(2)
+        own = {
+            "input_layernorm": block.attention_norm.weight,
+            "self_attn.q_proj": halves(q),
+            "self_attn.k_proj": halves(k),
+            "self_attn.v_proj": v.clone(),
+            "self_attn.o_proj": block.attention.out.weight,
+            "post_attention_layernorm": block.feed_forward_norm.weight,
+            "mlp.gate_proj": gate.clone(),
+            "mlp.up_proj": up.clone(),
+            "mlp.down_proj": block.feed_forward.down.weight,
+        }
+        if model.hparams["qk_norm"]:
+            own |= {f"self_attn.{name}_norm": halves(block.attention.qk_norm.weight) for name in "qk"}
+        weights |= {f"model.layers.{index}.{name}": weight for name, weight in own.items()}
+    with torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(config, dtype=model.head.weight.dtype)
+    network.load_state_dict({f"{name}.weight": weight.detach() for name, weight in weights.items()}, assign=True)
+    network.tie_weights()
+    return network
