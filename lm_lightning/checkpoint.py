@@ -9,6 +9,7 @@ import lightning as L
 from lm_lightning import models, storage
 from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel, lora
+from lm_lightning.models.serialization import class_path
 from lm_lightning.tokenization import tokenizer_from_state
 
 
@@ -56,6 +57,9 @@ def model_class(stored: str, named: str | type[LanguageModel] | None) -> type[La
     """The class that the user named, else the stored one if it is ours."""
     if named is not None:
         cls = import_class(named) if isinstance(named, str) else named
+        if stored == class_path(models.Hybrid) and isinstance(cls, type) and not issubclass(cls, LanguageModel):
+            models.Hybrid.trust({"mixers": [class_path(cls)]})  # the user's own code is a mixer inside our model
+            cls = models.Hybrid
     else:
         package, _, name = stored.rpartition(".")
         require(

@@ -52,8 +52,9 @@ def build_run(parser: ArgumentParser, config: Namespace, folder: RunFolder, type
         _inherit_architecture(config, origin[storage.KEY], typed)
     plain = yaml.safe_load(parser.dump(config, skip_unset=False, skip_validation=True))
     del plain["ckpt_path"]  # in config.yaml, it would override a --ckpt_path given before that file
+    plain["size"] = None  # the options that it set are stored instead, so the run does not depend on the rule
     if start:
-        require_same_run(start, plain, _class_and_arguments(config, "model")[0], type(corpus))
+        require_same_run(start, plain, class_and_arguments(config, "model")[0], type(corpus))
         corpus.pin(start.others[type(corpus).__qualname__])
 
     model = _build_model(config, corpus, origin, "fit")
@@ -88,7 +89,7 @@ def build_plan(config: Namespace, corpus: Corpus) -> Plan:
 
 
 def build_corpus(config: Namespace) -> Corpus:
-    cls, arguments = _class_and_arguments(config, "data")
+    cls, arguments = class_and_arguments(config, "data")
     corpus = cls(**arguments)
     corpus.seed = config.seed_everything
     return corpus
@@ -105,7 +106,7 @@ def _build_model(config: Namespace, corpus: Corpus, origin: dict[str, Any] | Non
     """`origin` is the checkpoint that `init_from` names or, without its weights, the one that the run resumes from."""
     share_tokenizer(config, corpus, origin, stage)
     corpus.check(stage)
-    cls, arguments = _class_and_arguments(config, "model")
+    cls, arguments = class_and_arguments(config, "model")
     arguments |= {"vocab_size": corpus.tokenizer.vocab_size, "seq_len": corpus.seq_len}
     L.seed_everything(config.seed_everything, verbose=False)
     try:
@@ -135,7 +136,7 @@ def share_tokenizer(
     config: Namespace, corpus: Corpus, origin: dict[str, Any] | None = None, stage: str = "fit"
 ) -> None:
     """If the model's weights come with a tokenizer, give it to the corpus."""
-    cls, arguments = _class_and_arguments(config, "model")
+    cls, arguments = class_and_arguments(config, "model")
     origin = origin or _read_init_from(config)
     if origin and (saved := origin[storage.KEY])["tokenizer"]:
         tokenizer, context = tokenizer_from_state(saved["tokenizer"]), saved["settings"].get("seq_len")
@@ -156,7 +157,7 @@ def _require_same_tokenizer(own: Tokenizer, asked: str | None) -> None:
     )
 
 
-def _class_and_arguments(config: Namespace, key: str) -> tuple[Any, dict[str, Any]]:
+def class_and_arguments(config: Namespace, key: str) -> tuple[Any, dict[str, Any]]:
     spec = config[key].as_dict() if config.get(key) else {}
     cls = import_class(spec["class_path"]) if spec else None
     require(cls not in (None, Corpus, LanguageModel), f"no {key} was chosen: start with --config configs/gclm.yaml")
@@ -170,13 +171,15 @@ def _read_init_from(config: Namespace) -> dict[str, Any] | None:
 
 def _inherit_architecture(config: Namespace, description: dict[str, Any], typed: set[str]) -> None:
     """With `init_from`, replace the config's sizes with the checkpoint's. Sizes that were given as flags stay."""
-    cls, arguments = _class_and_arguments(config, "model")
+    cls, arguments = class_and_arguments(config, "model")
     if not arguments.get("init_from"):
         return
     require(
         description["class_path"] == class_path(cls),
         f"{arguments['init_from']} holds a {description['class_path']}, and the config a {class_path(cls)}",
     )
+    if hasattr(cls, "trust"):  # the config names classes that the checkpoint may then use
+        cls.trust(arguments)
     saved = description["settings"]
     names = [name for name in arguments if name in saved and name not in NOT_ARCHITECTURE]
     names = [name for name in names if name != "lora" or saved[name]]  # plain weights can be given adapters

@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lm_lightning import checkpoint, data, storage
-from lm_lightning.cli import COMMANDS, building, options
+from lm_lightning.cli import COMMANDS, building, options, sizing
 from lm_lightning.data.leaks import check_held_out
 from lm_lightning.errors import UserError, require
 from lm_lightning.training.dry_run import dry_run
@@ -75,6 +75,7 @@ class FitCLI(CLI):
             if config.run_dir is None:
                 names = options.config_files(self.argv)
                 name = Path(names[0]).stem if names else "run"
+                name += f"-{sizing.label(config.size)}" if "size" in self.typed and config.size else ""
                 config.run_dir = str(Path("runs", f"{name}-{building.build_corpus(config).name}"))
             folder = RunFolder(config.run_dir)
             cleanup.callback(folder.unlock)

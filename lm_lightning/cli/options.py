@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from contextlib import chdir
+from contextlib import chdir, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,12 +14,11 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lm_lightning.checkpoint import import_class
+from lm_lightning.cli import sizing
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
-from lm_lightning.training.run.settings import RunSettings
-
-BUDGETS = {"trainer.max_steps": -1, "trainer.max_epochs": None, "max_tokens": None, "max_seconds": None}  # name: unset
+from lm_lightning.training.run.settings import BUDGETS, RunSettings
 
 
 class Parser(LightningArgumentParser):
@@ -74,6 +73,8 @@ class Parser(LightningArgumentParser):
 
 def add_run_arguments(parser: LightningArgumentParser) -> None:
     parser.add_argument("--seed_everything", type=int, default=0, help="Seeds the weights and the data order.")
+    purpose = "Non-embedding parameters, such as 1.5M. It sets the model's shape, the rates, the batch and the budget."
+    parser.add_argument("--size", type=str | float | None, help=purpose)
     parser.add_class_arguments(RunSettings)
     parser.add_lightning_class_args(L.Trainer, "trainer")
     parser.set_defaults({"trainer.log_every_n_steps": 10, "trainer.num_sanity_val_steps": 0})
@@ -116,6 +117,40 @@ def flags(argv: list[str]) -> set[str]:
 
 
 def parse(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
+    """Parse a command line, and apply its `--size`."""
+    config = parse_unsized(parser, argv)
+    if config.size is not None:
+        sizing.apply_size(config, fixed_options(argv))
+    return config
+
+
+def fixed_options(argv: list[str]) -> set[str]:
+    """The options that the size leaves alone: the flags, and those of a config that gives the size or follows it."""
+    words = split_flags(argv)
+    fixed = flags(argv)
+    for flag, value in pairwise(words):
+        if flag.startswith("--") and value.startswith("{"):  # such as --model.optim '{lr: 0.01}'
+            with suppress(yaml.YAMLError):
+                fixed |= set(_dotted({flag[2:]: yaml.safe_load(value)}))
+    if "size" not in fixed:
+        for name in reversed(config_files(argv)):
+            given = {key for key, value in _dotted(_read_config(name)).items() if value not in (None, -1)}
+            fixed |= given
+            if "size" in given:
+                break
+    return fixed
+
+
+def _dotted(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested options, each by the name of its flag."""
+    found = {}
+    for key, value in content.items():
+        name = f"{prefix}{key}".replace(".init_args", "")
+        found |= _dotted(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return found
+
+
+def parse_unsized(parser: LightningArgumentParser, argv: list[str]) -> Namespace:
     """Parse a command line. The budget comes from the last config or flag that gives one, in whatever unit."""
     words, resolved = iter(argv), []
     for word in words:
@@ -151,13 +186,18 @@ def config_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from error
 
 
-def config_keys(name: str) -> set[str]:
-    """The options that a config file sets, two levels deep."""
+def _read_config(name: str) -> dict[str, Any]:
     try:
         content = yaml.safe_load(config_text(find_config(name))) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())[:200]}") from error
     require(isinstance(content, dict), f"{name} is not a config: it should hold keys such as model, data and trainer")
+    return content
+
+
+def config_keys(name: str) -> set[str]:
+    """The options that a config file sets, two levels deep."""
+    content = _read_config(name)
     sections = {key: inner for key, inner in content.items() if isinstance(inner, dict)}
     content |= {f"{key}.{name}": value for key, inner in sections.items() for name, value in inner.items()}
     return {key for key, value in content.items() if value not in (None, -1)}

@@ -34,31 +34,41 @@ def stored_data_rules(output: Path) -> Iterator[None]:
         del os.environ[RULES_VARIABLE]
 
 
-def check_and_update(output: Path, terms: Terms, started: set[str]) -> None:
-    """Record the settings, unless those of a `started` config or the shared ones changed. Configs may be added."""
-    stored = _read(output / NAME)
-    configs = {name: settings for name, settings in stored["configs"].items() if name in started}
-    changes = _changes(stored["shared"], terms.shared) if configs else []
-    for entrant in terms.entrants:
-        changes = changes or [
-            f"in {entrant.name}, {change}" for change in _changes(configs.get(entrant.name, {}), entrant.settings)
-        ]
-        configs[entrant.name] = entrant.settings
-    remedy = f"Change it back, remove the affected runs from {output / 'runs'}, or {ANOTHER}"
-    require(not changes, f"{output} was run with other settings: {'; '.join(changes[:4])}\n{remedy}")
-    record = {"format": FORMAT, "rules": stored["rules"], "shared": terms.shared, "configs": configs}
-    storage.write_text(output / NAME, json.dumps(record, indent=2) + "\n")
+def check_and_update(output: Path, rounds: list[tuple[Terms, set[str]]]) -> None:
+    """Record each round's settings, given the configs that it has started. Configs and rounds may be added.
+
+    The record's top level holds the round that has no label, and `rounds` holds the others.
+    """
+    record = _read(output / NAME)
+    for terms, started in rounds:
+        stored = record["rounds"].setdefault(terms.label, {"shared": {}, "configs": {}}) if terms.label else record
+        configs = {name: settings for name, settings in stored["configs"].items() if name in started}
+        changes = _changes(stored["shared"], terms.shared) if configs else []
+        for entrant in terms.entrants:
+            changes = changes or [
+                f"in {entrant.name}, {change}" for change in _changes(configs.get(entrant.name, {}), entrant.settings)
+            ]
+            configs[entrant.name] = entrant.settings
+        remedy = f"Change it back, remove the affected runs from {output / 'runs' / terms.label}, or {ANOTHER}"
+        require(not changes, f"{output} was run with other settings: {'; '.join(changes[:4])}\n{remedy}")
+        stored.update(shared=terms.shared, configs=configs)
+    storage.write_text(output / NAME, json.dumps({"format": FORMAT} | record, indent=2) + "\n")
 
 
 def _read(path: Path) -> dict[str, Any]:
     if not path.exists():
-        return {"rules": RULES, "shared": {}, "configs": {}}
+        return {"rules": RULES, "shared": {}, "configs": {}, "rounds": {}}
     try:
         record = json.loads(path.read_bytes())
         require(record["format"] <= FORMAT, f"{path} was written by a newer lm_lightning: upgrade to resume it")
-        return {"rules": record.get("rules", 1), "shared": record["shared"], "configs": record["configs"]}
+        rounds = {label: _settings(each) for label, each in dict(record.get("rounds", {})).items()}
+        return {"rules": record.get("rules", 1)} | _settings(record) | {"rounds": rounds}
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: restore it, or {ANOTHER}") from error
+
+
+def _settings(record: dict[str, Any]) -> dict[str, Any]:
+    return {"shared": dict(record["shared"]), "configs": dict(record["configs"])}
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -58,6 +58,20 @@ class Standing:
         values = [results[key] for results in self.results.values() if results.get(key) is not None]
         return fmean(values) if values else None
 
+    @property
+    def probe_keys(self) -> list[str]:
+        """A probe's metrics: its accuracies and its chance."""
+        return [key for key in next(iter(self.results.values())) if key.startswith(("val/accuracy", "val/chance"))]
+
+    def loss_by_position(self) -> list[tuple[NDArray, NDArray]]:
+        """For each seed, the N and the last value of each `val/position/N`."""
+        curves = []
+        for folder in self.folders.values():
+            last = {key: value for row in read_metrics(folder.metrics).values() for key, value in row.items()}
+            found = {int(key.rpartition("/")[2]): last[key] for key in last if key.startswith("val/position/")}
+            curves += [tuple(np.array(sorted(found.items())).T)] if found else []
+        return curves
+
     def curves(self, key: str) -> list[dict[str, NDArray]]:
         """For each seed, the values of a metric and of `AXES` at the steps that have it."""
         return [curve for folder in self.folders.values() if len((curve := _curve(folder, key))[key])]

@@ -1,10 +1,10 @@
-"""The ranking as a table for the terminal, for Markdown and for a spreadsheet."""
+"""Tables for the terminal, for Markdown and for a spreadsheet, and the table of a ranking."""
 
 import csv
 import io
 import re
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from lm_lightning.comparison.scores import Standing
 from lm_lightning.errors import printable
@@ -27,7 +27,27 @@ KEY = (
 )
 
 
-def cells(standing: Standing) -> list[str]:
+@dataclass
+class Table:
+    """The first cell of a row names a config."""
+
+    headings: Sequence[str]
+    rows: list[list[str]]
+    key: str = ""  # how to read it
+    bold: set[tuple[int, int]] = field(default_factory=set)  # (row, column)
+
+
+def ranking(standings: list[Standing]) -> Table:
+    rows, bold = [_cells(standing) for standing in standings], {(row, 2) for row in range(len(standings))}
+    if (chance := standings[0].mean("val/chance")) is None:
+        return Table(HEADINGS, rows, KEY, bold)
+    for row, standing in zip(rows, standings, strict=True):  # a probe has an accuracy, and no text to compress
+        row[HEADINGS.index("xz BPB")] = f"{standing.mean('val/accuracy') or 0:.3f}"
+    key = f"{KEY.partition(' xz BPB')[0]} On a probe, an answer counts as one byte, and chance is {chance:.3g}."
+    return Table([heading.replace("xz BPB", "Accuracy") for heading in HEADINGS], rows, key, bold)
+
+
+def _cells(standing: Standing) -> list[str]:
     def about(value: str, spread: float | None) -> str:
         return value if spread is None else f"{value} ± {spread:.4f}"
 
@@ -45,40 +65,46 @@ def cells(standing: Standing) -> list[str]:
     ]
 
 
-def terminal(standings: list[Standing], notes: list[str]) -> str:
-    rows = [HEADINGS, *map(cells, standings)]
+def terminal(table: Table) -> str:
+    rows = [table.headings, *table.rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    return printable("\n".join([*lines, "", *(textwrap.fill(note, 110) for note in [*notes, KEY])]))
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
+    return printable("\n".join(lines))
 
 
-def markdown(standings: list[Standing], notes: list[str]) -> str:
-    def line(row: Sequence[str]) -> str:
+def markdown(table: Table) -> str:
+    def line(row: Iterable[str]) -> str:
         return f"| {' | '.join(row)} |"
 
-    rows = [[_as_markdown(name), *rest] for name, *rest in map(cells, standings)]
-    table = [line(HEADINGS), line(["---", *["---:"] * (len(HEADINGS) - 1)]), *map(line, rows)]
-    return "\n\n".join(["\n".join(table), *map(_as_markdown, notes), KEY]) + "\n"
+    rows = [map(as_markdown, row) for row in table.rows]
+    alignment = ["---", *["---:"] * (len(table.headings) - 1)]
+    return "\n".join([line(map(as_markdown, table.headings)), line(alignment), *map(line, rows)])
 
 
-def _as_markdown(text: str) -> str:
+def as_markdown(text: str) -> str:
     """Escape markup with character references. Some Markdown dialects ignore a backslash before `<`."""
-    marks = r"[<>&|*`\[\]\\~$]|(?<![^\W_])_|_(?![^\W_])|^[#=+-]"
+    marks = r"[<>&|*`\[\]\\~$]|(?<![^\W_])_|_(?![^\W_])|^[#=]|^[+-](?!\d)"
     return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", " ".join(text.split()))
 
 
-def spreadsheet(standings: list[Standing]) -> str:
-    """CSV with unrounded values, under the names that result.json uses."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    ranking = ("config", "seeds", "val/bpb", "spread", "gap", "gap_margin", "verdict")
-    writer.writerow([*ranking, *EXPORTED, "tokenizer", *CONTEXT])
+def ranking_rows(standings: list[Standing]) -> list[dict[str, object]]:
+    """Unrounded values, under the names that result.json uses."""
+    rows = []
     for standing in standings:
         gap = standing.gap
-        row = [standing.name, len(standing.by_seed), standing.bpb, standing.spread]
-        row += [gap.size, gap.margin, gap.verdict] if gap else [None, None, "lowest"]
-        row += [*map(standing.mean, EXPORTED), standing.entrant.tokenizer, *map(standing.mean, CONTEXT)]
-        writer.writerow(map(_as_cell, row))
+        row: dict[str, object] = {"config": standing.name, "seeds": len(standing.by_seed), "val/bpb": standing.bpb}
+        row |= {"spread": standing.spread, "gap": gap and gap.size, "gap_margin": gap and gap.margin}
+        row |= {"verdict": gap.verdict if gap else "lowest"} | {key: standing.mean(key) for key in EXPORTED}
+        row |= {"tokenizer": standing.entrant.tokenizer}
+        rows.append(row | {key: standing.mean(key) for key in (*CONTEXT, *standing.probe_keys)})
+    return rows
+
+
+def spreadsheet(rows: list[dict[str, object]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: _as_cell(value) for key, value in row.items()} for row in rows)
     return text.getvalue()
 
 

@@ -7,6 +7,7 @@ from lm_lightning.data.corpora.fineweb import FineWeb
 from lm_lightning.data.corpora.local_text import LocalText
 from lm_lightning.data.corpora.mixed import MixedStream
 from lm_lightning.data.corpora.wikitext import WikiText
+from lm_lightning.data.probes import Probe, Recall, SelectiveCopy, StateTracking
 from lm_lightning.data.sampling.windows import NumberedWindows
 from lm_lightning.data.sources.source import Source
 
@@ -17,7 +18,11 @@ __all__ = [
     "LocalText",
     "MixedStream",
     "NumberedWindows",
+    "Probe",
+    "Recall",
+    "SelectiveCopy",
     "Source",
     "SourceUnavailable",
+    "StateTracking",
     "WikiText",
 ]

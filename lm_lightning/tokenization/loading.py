@@ -23,6 +23,7 @@ from lm_lightning.tokenization.hub import hub_file
 from lm_lightning.tokenization.huggingface import HuggingFaceTokenizer, id_rules, keeps_spaces
 from lm_lightning.tokenization.raw_bytes import ByteTokenizer
 from lm_lightning.tokenization.reduced import ReducedTokenizer
+from lm_lightning.tokenization.symbols import SymbolTokenizer
 
 ALIASES = {"cl100k": "cl100k_base", "olmoe": "allenai/OLMoE-1B-7B-0125"}
 USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
@@ -77,6 +78,8 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
         match state["kind"]:
             case "bytes":
                 tokenizer = ByteTokenizer()
+            case "symbols":
+                tokenizer = SymbolTokenizer(**arguments)
             case "ranks":
                 tokenizer = RankTokenizer.from_state(state)
             case "huggingface":

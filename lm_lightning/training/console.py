@@ -39,6 +39,9 @@ def describe_devices(trainer: L.Trainer) -> str:
 
 def describe_scores(results: Mapping[str, Any], prefix: str) -> str:
     formats = {"loss": "loss {:.4f}", "ppl": "PPL {:.2f}", "bpb": "BPB {:.4f}", "xz_bpb": "xz gets {:.2f}"}
+    formats |= {"accuracy": "accuracy {:.3f}", "chance": "chance {:.3f}"}  # a probe's, and then those at other lengths
+    factors = [name.rpartition("_")[2] for name in results if name.startswith(f"{prefix}/accuracy_")]
+    formats |= {f"accuracy_{factor}": f"at {factor} the length {{:.3f}}" for factor in factors}
     values = {name: results.get(f"{prefix}/{name}") for name in formats}
     scores = ", ".join(formats[name].format(value) for name, value in values.items() if value is not None)
     return scores + (" (partial: only a part of the split was scored)" if results.get(f"{prefix}/partial") else "")

@@ -18,6 +18,7 @@ LLAMA = {
 TINY = {
     "GCLM": {"width": 32, "layers": 2, "global_kernel": 12},
     "GPT": {"width": 32, "layers": 2, "heads": 4, "kv_heads": 2, "bigram_rows": 64},
+    "Hybrid": {"width": 32, "head_dim": 16, "window": 8, "mixers": ["deltanet", "sliding", "mamba2", "attention"]},
     "Pretrained": {"name": None, "config": LLAMA},
     "RWKV": {"width": 32, "layers": 2},
     "RWKV7": {"width": 32, "layers": 2, "head_dim": 16},

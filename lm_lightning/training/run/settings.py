@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from lm_lightning.errors import require, require_positive
 
+BUDGETS = {"trainer.max_steps": -1, "trainer.max_epochs": None, "max_tokens": None, "max_seconds": None}  # name: unset
+
 
 @dataclass
 class RunSettings:

@@ -1,0 +1,101 @@
+"""Scaling curves: a power law for each config, and the compute that it needs to match the baseline."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+
+@dataclass
+class PowerLaw:
+    """A least-squares line through (log cost, log BPB), with a point for each run.
+
+    A few sizes cannot show the floor that BPB approaches, so the line is used only over the costs that were run.
+    """
+
+    costs: NDArray
+    bpbs: NDArray
+    centre: tuple[float, float]  # the means of both logarithms
+    slope: float
+    spread: float  # the sum of the squared distances of log cost from its mean
+    variance: float  # of a run's log BPB around the line; NaN if there are too few runs to tell
+
+    @classmethod
+    def fit(cls, rungs: list[list[tuple[float, float]]]) -> Self | None:
+        """Each rung holds the (cost, BPB) of one size's seeds. Return None if the rungs do not differ in cost."""
+        costs, bpbs = np.array([point for rung in rungs for point in rung]).reshape(-1, 2).T
+        if len(rungs) < 2 or min(costs.min(), bpbs.min()) <= 0 or costs.max() < 1.2 * costs.min():
+            return None
+        x, y = np.log(costs), np.log(bpbs)
+        spread = float(np.square(x - x.mean()).sum())
+        slope = float((x - x.mean()) @ (y - y.mean()) / spread)
+        errors = np.split(y - y.mean() - slope * (x - x.mean()), np.cumsum([len(rung) for rung in rungs])[:-1])
+        # More seeds average away their noise, but not a bend in the curve. So the larger of the two counts.
+        noise = sum(np.square(each - each.mean()).sum() for each in errors), len(x) - len(rungs)
+        bend = sum(len(each) * each.mean() ** 2 for each in errors), len(rungs) - 2
+        variance = max((squares / freedom for squares, freedom in (noise, bend) if freedom), default=math.nan)
+        return cls(costs, bpbs, (float(x.mean()), float(y.mean())), slope, spread, float(variance))
+
+    @property
+    def t(self) -> float:
+        return float(stats.t.ppf(0.975, len(self.costs) - 2))
+
+    @property
+    def slope_margin(self) -> float:
+        return self.t * math.sqrt(self.variance / self.spread)
+
+    @property
+    def falls(self) -> bool:
+        """Whether BPB falls with cost by more than the noise."""
+        return self.slope + self.slope_margin < 0
+
+    def at(self, costs: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+        """The fitted BPB, and the ends of its 95% confidence interval."""
+        offset = np.log(costs) - self.centre[0]
+        margin = np.nan_to_num(self.t * np.sqrt(self.variance * (1 / len(self.costs) + offset**2 / self.spread)))
+        line = self.centre[1] + self.slope * offset
+        return np.exp(line), np.exp(line - margin), np.exp(line + margin)
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        """The fitted BPB at the highest cost that was run, and at the lowest."""
+        best, worst = self.at(np.array([self.costs.max(), self.costs.min()]))[0]
+        return float(best), float(worst)
+
+    def log_cost_of(self, bpb: float) -> tuple[float, float]:
+        """The log of the cost at which the line reaches `bpb`, and its 95% margin, from Fieller's theorem."""
+        offset = (math.log(bpb) - self.centre[1]) / self.slope
+        doubt = (self.slope_margin / self.slope) ** 2  # below 1 if the line falls
+        width = math.sqrt(self.variance * ((1 - doubt) / len(self.costs) + offset**2 / self.spread))
+        return self.centre[0] + offset, (self.t * width / -self.slope + abs(offset) * doubt) / (1 - doubt)
+
+
+@dataclass
+class Match:
+    """The cost of a config as a multiple of the baseline's, at equal BPB. Without a ratio, `verdict` says why."""
+
+    verdict: str
+    bpb: float | None = None
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def match(ours: PowerLaw | None, baseline: PowerLaw | None) -> Match:
+    """Compare the costs in the middle of the range of BPB that both were seen to reach."""
+    if ours is None or baseline is None or math.isnan(ours.variance + baseline.variance):
+        return Match("cannot tell: too few sizes or seeds")
+    if not (ours.falls and baseline.falls):
+        return Match("cannot tell: no clear slope")
+    best, worst = max(ours.reach[0], baseline.reach[0]), min(ours.reach[1], baseline.reach[1])
+    if best > worst:
+        side = "below" if ours.reach[1] == worst else "above"
+        return Match(f"cannot tell without extrapolating: all of its BPB is {side} the baseline's")
+    bpb = math.sqrt(best * worst)
+    (cost, margin), (base_cost, base_margin) = ours.log_cost_of(bpb), baseline.log_cost_of(bpb)
+    gap, margin = cost - base_cost, min(math.hypot(margin, base_margin), 50)
+    verdict = "within noise" if abs(gap) <= margin else "needs more" if gap > 0 else "needs less"
+    return Match(verdict, bpb, math.exp(gap), math.exp(gap - margin), math.exp(gap + margin))
