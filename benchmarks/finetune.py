@@ -108,7 +108,9 @@ def work(name: str, folder: Path, model: str) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(TRL)} and ours; default: the first two and ours")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(TRL)} and ours; default: the first two and ours"
+    )
     parser.add_argument("--path", type=Path, help="GSM8K's train.jsonl; default: the one in $LM_LIGHTNING_TEST_DATA")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--examples", type=int, default=64)

@@ -27,5 +27,4 @@ data:
 global_batch_size: 8
 trainer:
   max_epochs: 25
-  log_every_n_steps: 1
 val_every: 25

@@ -143,7 +143,7 @@ def fixed_options(argv: list[str]) -> set[str]:
 
 def _dotted(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested options, each by the name of its flag."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in content.items():
         name = f"{prefix}{key}".replace(".init_args", "")
         found |= _dotted(value, f"{name}.") if isinstance(value, dict) else {name: value}

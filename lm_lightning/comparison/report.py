@@ -54,7 +54,8 @@ def write(names: list[str], rounds: list[Round], output: Path) -> None:
 
 
 def terminal(parts: list[Section]) -> str:
-    blocks, explained = [], set()
+    blocks = []
+    explained: set[str] = set()
     for part in parts:
         if part.table:
             notes = [*part.notes, *({part.table.key} - explained)]

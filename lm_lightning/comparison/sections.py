@@ -163,7 +163,7 @@ def sweeps(rounds: list[Round]) -> Section:
         table.rows.append([entrant.name, label or "text", *cells, *best])
         for power, bpb in sorted(sweep.bpb.items()):
             facts = {"factor": 2.0**power, "val/bpb": bpb if math.isfinite(bpb) else None, "best": power == sweep.best}
-            section.rows.append({"config": entrant.name, "round": label} | facts | entrant.rates_at(2.0**power))
+            section.rows.append({"config": entrant.name, "round": label, **facts, **entrant.rates_at(2.0**power)})
         where = f" in {label}" if label else ""
         if sweep.at_edge and sweep.best is not None:
             section.notes.append(f"{entrant.name}'s best rate{where} is at the limit of the search: change its config.")

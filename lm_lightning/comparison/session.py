@@ -64,8 +64,8 @@ def _show_plan(rounds: list[Round], slots: int) -> None:
     notes = [rounds[0].terms.description]
     if rounds[0].tune:
         notes.append("A search for a rate takes three runs, and one more each time that its best rate is at an edge.")
-    runs = sum(int(row[2]) for row in rows)
-    notes.append(f"To do: {runs} runs{f' and {total:.1e} FLOPs' if total else ''}, {slots} at a time.")
+    to_do = sum(int(row[2]) for row in rows)
+    notes.append(f"To do: {to_do} runs{f' and {total:.1e} FLOPs' if total else ''}, {slots} at a time.")
     print(tables.terminal(tables.Table(["Plan", "A run", "Runs to do", "FLOPs"], rows)))
     for note in notes:
         print(textwrap.fill(printable(note), 110), flush=True)

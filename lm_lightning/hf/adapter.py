@@ -39,11 +39,11 @@ def check_adapter(model: Any, folder: Path) -> None:
     import peft
 
     ids = torch.arange(min(model.seq_len, 8))[None] % model.vocab_size
-    expected = model(ids.to(model.device)).float().cpu()
+    dtype, expected = model.adapters.dtype, model(ids.to(model.device)).float().cpu()
     if isinstance(model, Pretrained):
         name, trusted = model.hparams["name"], is_remote(model.network)
         require(model.has_own_tokenizer, "this adapter's base is not a published model: export it without --adapter")
-        base = trained_model(read_config(name, {}, trusted), dtype=model.adapters.dtype, trust_remote_code=trusted)
+        base = trained_model(read_config(name, {}, trusted), dtype=dtype, trust_remote_code=trusted)
         grow(base, model.vocab_size)
         found = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")(input_ids=ids).logits
     else:

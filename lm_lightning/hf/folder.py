@@ -183,7 +183,8 @@ def _check_model(model: LanguageModel, network: Any, folder: Path) -> None:
 
     is_wrapped = isinstance(network, LmLightningForCausalLM)
     options = {"model": type(model)} if is_wrapped else {"trust_remote_code": is_remote(network)}
-    loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    result: Any = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    loaded, report = result
     written = loaded.state_dict()
     wrong = sorted(report["missing_keys"]) or [
         name for name, own in network.state_dict().items() if not torch.equal(written[name].to(own), own)

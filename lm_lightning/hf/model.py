@@ -65,7 +65,7 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
             self.get_buffer(name).copy_(value)
 
     @classmethod
-    def from_pretrained(
+    def from_pretrained(  # type: ignore[override]
         cls, pretrained_model_name_or_path: Any, *, model: Any = None, output_loading_info: bool = False, **kwargs: Any
     ) -> Any:
         # As a keyword, `model` would also end up in the generation config.

@@ -1,20 +1,26 @@
 """Next-token logits for a growing sequence, from the model's cache."""
 
+import logging
 import sys
 import threading
 from collections.abc import Generator
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from lm_lightning.inference import replay
 from lm_lightning.models import Cache, LanguageModel, Pretrained
+
+log = logging.getLogger(__name__)
 
 # Our sampler chooses each token, so these settings of a model's generation_config.json are turned off.
 SEARCH_OFF = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1} | dict.fromkeys(
     ["temperature", "top_k", "top_p", "penalty_alpha", "prompt_lookup_num_tokens", "stop_strings", "max_time"]
 )
+_unreplayable: WeakSet[LanguageModel] = WeakSet()  # so that a model fails, and says so, only once
 
 
 def context_window(model: LanguageModel) -> int | None:
@@ -31,13 +37,14 @@ class BatchDecoder:
     Args:
         model: The model, in eval mode.
         window: The most tokens that it reads at once.
-        steps: The expected number of calls. `transformers` sizes a static cache by it.
+        steps: The expected number of calls. A static cache is sized by it.
     """
 
     def __init__(self, model: LanguageModel, window: int | None, steps: int = 256) -> None:
         self.model, self.window, self.steps = model, window, steps
         self.seen = torch.empty(0, 0)
         self.cache: Cache | None = None
+        self.graph: replay.Replay | None = None  # on a GPU, it takes over the cache after the prompt
         self.running: Generator[Tensor, Tensor, None] | None = None
 
     @torch.no_grad()
@@ -49,16 +56,35 @@ class BatchDecoder:
         known = self.seen.shape[1]
         extends = known < ids.shape[1] and torch.equal(ids[:, :known], self.seen)
         self.seen = ids.clone()
+        is_next_token = extends and ids.shape[1] == known + 1
 
         if isinstance(self.model, Pretrained):
-            if self.running and extends and ids.shape[1] == known + 1:
+            if self.running and is_next_token:
                 return self.running.send(ids[:, -1:])
             self.running = _transformers_logits(self.model.network, self.seen, self.steps)
             return next(self.running)
 
+        if is_next_token and (logits := self._replayed(ids)) is not None:
+            return logits
+        self.graph = None
         if not (self.cache and extends):
             known, self.cache = 0, Cache() if self.model.uses_cache else None
         return self.model.logits(self.model.features(ids[:, known:], self.cache).hidden[:, -1:])[:, 0]
+
+    def _replayed(self, ids: Tensor) -> Tensor | None:
+        """The logits after the last token, from a CUDA graph. None if the plain way has to compute them."""
+        length = ids.shape[1]
+        steps = min(self.steps, (self.window or sys.maxsize) - length + 1)
+        try:
+            if self.cache and self.model not in _unreplayable and replay.is_worthwhile(self.model, steps):
+                cache, self.cache = self.cache, None
+                self.graph = replay.Replay(self.model, cache, ids[:, -1:], length - 1 + steps)
+            if self.graph and length <= self.graph.length:
+                return self.graph.next_logits(ids[:, -1:])
+        except Exception as error:  # a user's model can fail to be recorded in any way
+            _unreplayable.add(self.model)
+            log.warning(f"Decoding runs without a CUDA graph: {str(error).partition(chr(10))[0][:200]}")
+        return None
 
 
 class Decoder:

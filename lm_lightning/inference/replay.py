@@ -4,7 +4,6 @@ A graph repeats the same kernels on the same memory. So the attention cache is a
 position is a tensor that the graph itself advances, and each module's new state is copied over its old one.
 """
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -12,21 +11,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm_lightning.errors import is_out_of_memory
 from lm_lightning.models import Cache, LanguageModel
-
-log = logging.getLogger(__name__)
 
 DEVICES = ("cuda",)
 MIN_STEPS = 16  # recording a graph costs about as much as five plain steps
 CHECKED_STEPS = 2
 
 
+def is_worthwhile(model: LanguageModel, steps: int) -> bool:
+    """Whether to record a graph for so many tokens. A sharded model gathers weights in each step, so it has none."""
+    return model.device.type in DEVICES and steps >= MIN_STEPS and not hasattr(model, "unshard")
+
+
 class Replay:
-    """Continues a cache by one token for each row at a time, up to `length` positions. It leaves the cache unchanged."""
+    """Takes over a cache, and continues each row by one token at a time, up to `length` positions.
+
+    The first tokens are also decoded the plain way. If the two differ, `next_logits` raises a ValueError.
+    """
 
     def __init__(self, model: LanguageModel, cache: Cache, ids: Tensor, length: int) -> None:
-        self.model, self.length, self.position = model, length, cache.position
+        self.model, self.length = model, length
+        self.plain: Cache | None = cache
+        self.checked_until = cache.position + CHECKED_STEPS
         self.ids = ids.clone()
         # To the model, every step is at the last position, and the rows fall short of it by less and less.
         shortfall = torch.zeros(len(ids), dtype=torch.long) if cache.shortfall is None else cache.shortfall
@@ -44,8 +50,14 @@ class Replay:
     def next_logits(self, ids: Tensor) -> Tensor:
         """Map (batch, 1) ids to (batch, vocab) logits."""
         self.ids.copy_(ids)
-        self.position += 1
-        return self.replay().clone()
+        logits = self.replay().clone()
+        if self.plain:
+            expected = self.model.logits(self.model.features(ids, self.plain).hidden)[:, 0].float()
+            rounding = 1e-2 if logits.dtype == torch.float32 else 0.1  # TF32, or 16 bits
+            if (logits - expected).norm() > rounding * (expected - expected.mean(-1, keepdim=True)).norm():
+                raise ValueError("its logits differ from the plain ones. Does the model use `token_positions`?")
+            self.plain = self.plain if self.plain.position < self.checked_until else None
+        return logits
 
     def _preallocated(self, value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -16,16 +16,17 @@ class Cache:
 
     Attributes:
         position: The number of tokens before the current call, in the longest row.
+        states: Each module's dict.
         shortfall: (batch,) how many fewer tokens each row has. None unless the cache comes from `join`.
     """
 
     def __init__(self) -> None:
         self.position = 0
         self.shortfall: Tensor | None = None
-        self._states: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
+        self.states: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
 
     def __getitem__(self, module: nn.Module) -> dict[str, Any]:
-        return self._states[module]
+        return self.states[module]
 
     def with_past(self, module: nn.Module, x: Tensor, steps: int) -> Tensor:
         """Prepend the module's last `steps` inputs to x, which is (batch, time, ...). Inputs before the start are 0."""
@@ -43,7 +44,7 @@ class Cache:
         joined = cls()
         joined.position = max(cache.position for cache in caches)
         joined.shortfall = torch.tensor([joined.position - cache.position for cache in caches])
-        for module, state in caches[0]._states.items():
+        for module, state in caches[0].states.items():
             joined[module].update({name: _join([cache[module][name] for cache in caches]) for name in state})
         return joined
 

@@ -114,7 +114,7 @@ class CompiledLoss(Compiled):
         self._shape: torch.Size | None = None
         self._has_seen_other_shape = False
 
-    def __call__(self, model: Any, batch: Any, *args: Any) -> Any:  # type: ignore[override]
+    def __call__(self, model: Any, batch: Any, *args: Any) -> Any:
         self._shape = self._shape or batch["inputs"].shape
         if self.fast and batch["inputs"].shape != self._shape:  # each shape would take as long to compile as the first
             if not self._has_seen_other_shape:

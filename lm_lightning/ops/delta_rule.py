@@ -9,6 +9,7 @@ triangular system whose matrix does not depend on the state, so we invert the ma
 import torch
 from torch import Tensor
 
+from lm_lightning.ops import fla
 from lm_lightning.ops.chunks import decay, decay_between, split_time
 
 CHUNK = 32
@@ -24,7 +25,9 @@ def gated_delta_rule(
     dtype = torch.promote_types(v.dtype, torch.float32)
     if state is None:
         state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3], dtype=dtype)
-    with torch.autocast(v.device.type, enabled=False):
+    if half := fla.chosen_dtype(v):
+        return fla.gated_delta_rule([q, k, v, log_decay, beta], state, half)
+    with torch.autocast(v.device.type, enabled=False):  # while training on a GPU, the matmuls are in TF32
         inputs = [x.to(dtype) for x in (q, k, v, log_decay, beta)]
         output, state = (_step if v.shape[1] == 1 else _chunked)(inputs, state)
     return output.to(v.dtype), state

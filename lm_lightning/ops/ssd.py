@@ -9,6 +9,7 @@ the scores, and the matmuls with the state, are computed once for all heads.
 import torch
 from torch import Tensor
 
+from lm_lightning.ops import fla
 from lm_lightning.ops.chunks import decay, decay_between, split_time
 
 CHUNK = 64
@@ -22,7 +23,9 @@ def ssd(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, state: Tensor | None
     dtype = torch.promote_types(x.dtype, torch.float32)
     if state is None:
         state = x.new_zeros(len(x), b.shape[2], *x.shape[2:], dtype=dtype)
-    with torch.autocast(x.device.type, enabled=False):
+    if half := fla.chosen_dtype(x):
+        return fla.ssd([x, log_decay, b, c], state, half)
+    with torch.autocast(x.device.type, enabled=False):  # while training on a GPU, the matmuls are in TF32
         inputs = [each.to(dtype) for each in (x, log_decay, b, c)]
         y, state = (_step if x.shape[1] == 1 else _chunked)(inputs, state)
     return y.to(x.dtype), state

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm_lightning.ops import kernels
+from lm_lightning.ops import fla, kernels
 
 CHUNK = 32  # we divide by a chunk's total decay, a factor of at most e^(0.607 x 32), which float32 holds easily
 
@@ -27,6 +27,8 @@ def wkv7(
     batch, time, heads, size = r.shape
     dtype = torch.promote_types(v.dtype, torch.float32)
     state = v.new_zeros(batch, heads, size, size, dtype=dtype) if state is None else state
+    if half := fla.chosen_dtype(v):
+        return fla.wkv7([r, log_decay, k, v, alpha, beta], state, half)
     with torch.autocast(v.device.type, enabled=False):
         inputs = [x.to(dtype) for x in (r, log_decay, k, v, alpha, beta)]
         if kernels.supports(inputs[0]):

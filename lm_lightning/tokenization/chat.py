@@ -202,7 +202,7 @@ class ChatTemplate:
     def _render(self, conversation: Conversation, ask: bool = False) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        options = self._variables | {"strftime_now": self.today.strftime, "add_generation_prompt": ask}
+        options: dict[str, Any] = self._variables | {"strftime_now": self.today.strftime, "add_generation_prompt": ask}
         tools: Any = conversation.tools
         try:  # in Jinja's sandbox, as `apply_chat_template` does
             return render_jinja_template([conversation.messages], tools, chat_template=self.source, **options)[0][0]
@@ -214,7 +214,7 @@ class ChatTemplate:
         if self.library is not None:
             encoded = self.library(texts, add_special_tokens=False, verbose=False).input_ids
             return [self.tokenizer._checked(ids).tolist() for ids in encoded]
-        end = self.tokenizer.eos_id
+        end: Any = self.tokenizer.eos_id
         require(end is not None, f"{self.tokenizer.name} has no end-of-text token to end a turn with")
         pieces = [self.tokenizer.encode_batch(text.split(END_OF_TEXT)) for text in texts]
         return [[token for ids in each for token in (*ids.tolist(), end)][:-1] for each in pieces]

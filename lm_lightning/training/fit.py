@@ -183,7 +183,7 @@ class Run:
             earlier = f"; the best was {self.checkpoints.best_score:.4f}, at step {best_step:,}"
             scores = console.describe_scores(results, "val")
             console.show(Result=f"validation {scores}{earlier if best_step != results['step'] else ''}")
-        if self.saves:
+        if self.saves and "val/accuracy" not in results:  # a probe has no text to generate
             best = self.folder.last if best_step == results["step"] else self.folder.best
             flags = f"--ckpt_path {shlex.quote(str(best))}"
             if not self.model.class_path.startswith("lm_lightning."):

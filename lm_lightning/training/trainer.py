@@ -28,7 +28,7 @@ def as_list(value: Any) -> list[Any]:
 @contextmanager
 def explaining_options(*errors: type[Exception]) -> Iterator[None]:
     """Turn Lightning's refusal of an option into a message."""
-    refusals = (MisconfigurationException, *errors)
+    refusals: tuple[type[Exception], ...] = (MisconfigurationException, *errors)
     try:
         yield
     except refusals as error:

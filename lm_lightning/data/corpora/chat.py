@@ -259,7 +259,7 @@ class Chat(Corpus):
         """A digest of all that the training windows are made from, and of the validation conversations."""
         parts = (self.prepared.splits[name] for name in ("train", "validation"))
         arrays = (array for part in parts for array in (part.ids, part.is_scored, part.lengths))
-        return hashlib.sha256(b"".join(hashlib.sha256(array).digest() for array in arrays)).hexdigest()[:32]
+        return hashlib.sha256(b"".join(hashlib.sha256(array.data).digest() for array in arrays)).hexdigest()[:32]
 
     def state_dict(self) -> dict[str, Any]:
         own = {

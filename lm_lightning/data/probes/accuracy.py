@@ -17,9 +17,9 @@ class Accuracy(L.Callback):
     `val/accuracy_2x` is the same on sequences twice as long. It is left out if the model refuses that length.
     """
 
-    def on_validation_epoch_start(self, trainer: Any, model: Any) -> None:
+    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         """Score before the validation batches, while a callback such as `WeightAveraging` has its weights in place."""
-        probe, self.scores = trainer.datamodule, {}
+        model, probe, self.scores = pl_module, trainer.datamodule, {}
         if trainer.sanity_checking or not hasattr(probe, "chance"):  # the trainer may have moved on to another corpus
             return
         prefix = "test" if trainer.testing else "val"
@@ -29,12 +29,12 @@ class Accuracy(L.Callback):
                 name = "accuracy" if factor == 1 else f"accuracy_{factor}x"
                 self.scores[f"{prefix}/{name}"] = _accuracy(trainer, model, factor)
 
-    def on_validation_epoch_end(self, trainer: Any, model: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self.scores and trainer.state.fn == "fit":
-            model.report(self.scores)
+            pl_module.report(self.scores)
         elif self.scores:  # `Trainer.validate` returns what went through `log`
-            model.results |= self.scores
-            model.log_dict(self.scores)
+            pl_module.results |= self.scores
+            pl_module.log_dict(self.scores)
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_epoch_end = on_validation_epoch_end

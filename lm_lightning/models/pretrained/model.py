@@ -58,6 +58,7 @@ class Pretrained(LanguageModel):
     """The version of the training rules. A resumed run keeps the version that it started with."""
 
     is_compact = False  # whether packed documents take the path in `compact`
+    _no_head: nn.Module | None  # stands in for a head that cannot be separated from the network
 
     def __init__(
         self,
