@@ -5,7 +5,7 @@ TORCH := torch==2.13.0
 USABLE_TORCH := >= (2, 9)
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
-.PHONY: help train test floors lint bench
+.PHONY: help train test floors lint bench gpu
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
@@ -27,9 +27,13 @@ lint: $(VENV)/.installed-dev  ## Run ruff on everything and mypy on the source
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.installed .venv-litgpt/.installed  ## Run the benchmarks; keep the machine otherwise idle
-	for name in steps fast_paths decoding growth data fit_overhead time_to_quality; do \
+bench: $(VENV)/.installed-trl .venv-litgpt/.installed  ## Run the benchmarks; keep the machine otherwise idle
+	for name in steps fast_paths decoding growth data fit_overhead time_to_quality finetune; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
+
+gpu: $(VENV)/.installed-dev .venv-litgpt/.installed  ## On one large GPU: run its tests, and measure its targets
+	$(BIN)/python -m pytest -n 12 -k "(cuda or gpu or graphs or ops) and not compiled_step"; tests=$$?; \
+		$(BIN)/python -m benchmarks.gpu --precision bfloat16 && exit $$tests
 
 # An environment borrows the torch that $(PYTHON) has, because a GPU image's build suits its driver. Otherwise it
 # installs $(TORCH). On Linux, PyPI's build includes several GB of CUDA, so a machine without a GPU takes a CPU build.
@@ -59,6 +63,10 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.torch
 $(VENV)/.installed-dev: pyproject.toml $(VENV)/.torch
 	$(INSTALL) -e ".[dev]"
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-trl: $(VENV)/.installed
+	$(INSTALL) trl
+	touch $@
 
 # litgpt pins an older jsonargparse, so it has an environment of its own, which borrows the rest from the main one.
 .venv-litgpt/.installed: $(VENV)/.torch

@@ -20,9 +20,16 @@ class Work:
     batch: int
     time: int
     sizes: dict[str, Any] = field(default_factory=dict)
+    accumulation: int = 1
+    config: str | None = None  # a run config, for our side's optimiser and other options
 
     def __str__(self) -> str:
-        return f"{self.model}, {self.batch} x {self.time}, vocabulary {self.vocab_size:,}"
+        shape = f"{self.accumulation} x " * (self.accumulation > 1) + f"{self.batch} x {self.time}"
+        return f"{' '.join([self.config or self.model, *self.sizes.get('mixers', ())])}, {shape}, vocabulary {self.vocab_size:,}"
+
+    @property
+    def tokens(self) -> int:
+        return self.accumulation * self.batch * self.time
 
     def build(self, **options: Any) -> Any:
         from lm_lightning import models
@@ -37,6 +44,8 @@ REFERENCE = {
     "rwkv": Work("RWKV", 24_000, 8, 512, {"width": 512, "layers": 4}),
     "rwkv7": Work("RWKV7", 24_000, 8, 512, {"width": 512, "layers": 4}),
     "spikewhale": Work("SpikeWhale", 16_512, 8, 512, {"width": 256, "layers": 4}),
+    "deltanet": Work("Hybrid", 24_000, 8, 512, {"width": 256, "layers": 4, "mixers": ["deltanet"]}),
+    "mamba2": Work("Hybrid", 24_000, 8, 512, {"width": 256, "layers": 4, "mixers": ["mamba2"]}),
 }
 SMALL = {"width": 768, "layers": 12}  # as GPT-2 small
 LARGE = {
@@ -45,18 +54,27 @@ LARGE = {
     "rwkv": Work("RWKV", 50_304, 8, 1024, SMALL),
     "rwkv7": Work("RWKV7", 50_304, 8, 1024, SMALL),
     "spikewhale": Work("SpikeWhale", 50_304, 8, 1024, SMALL | {"heads": 12, "head_dim": 64}),
+    "deltanet": Work("Hybrid", 50_304, 8, 1024, SMALL | {"mixers": ["deltanet"]}),
+    "mamba2": Work("Hybrid", 50_304, 8, 1024, SMALL | {"mixers": ["mamba2"]}),
 }
 QUICK = {name: Work(w.model, 128, 2, 32, w.sizes | {"width": 64, "layers": 2}) for name, w in REFERENCE.items()}
 
 
 def ours(work: Work, compiled: str | None, device: Any) -> Built:
+    """The passes alone. `whole_steps.py` has the whole step."""
+    import torch
+
     from lm_lightning.training.hardware import keep_freed_memory
 
     if device.type == "cpu":
         keep_freed_memory()  # as `fit` does
     model = work.build(compile=compiled or False)
     model.accelerate(device)
-    return model, lambda inputs, targets: model.objective(inputs, targets)[0] / targets.numel()
+
+    def loss(inputs: Any, targets: Any) -> Any:
+        return model.objective(inputs, targets)[0] / targets.numel()
+
+    return model, torch.compile(loss, mode=compiled, dynamic=False) if compiled else loss
 
 
 def with_full_logits(model: Any, logits: Callable[[Any], Any], compiled: str | None) -> Built:
@@ -105,6 +123,8 @@ def litgpt_llama(work: Work, compiled: str | None, device: Any) -> Built:
     width, layers, heads = (work.sizes[name] for name in ("width", "layers", "heads"))
     llama = {"norm_class_name": "RMSNorm", "mlp_class_name": "LLaMAMLP", "rotary_percentage": 1.0, "bias": False}
     sizes = {"n_embd": width, "n_layer": layers, "n_head": heads, "intermediate_size": 3 * width}
+    if work.sizes.get("activation") != "swiglu":  # two matrices, as our squared ReLU has
+        llama["mlp_class_name"], sizes["intermediate_size"] = "GptNeoxMLP", 4 * width
     model = GPT(
         Config(block_size=work.time, padded_vocab_size=work.vocab_size, parallel_residual=False, **llama, **sizes)
     )

@@ -20,6 +20,12 @@ def main(argv: list[str] | None = None) -> None:
         early, late = (1e3 * median(seconds for run in result["cached"] for seconds in run[end]) for end in ends)
         figures = recomputed, recomputed / median(cached), early, late, late / early
         print_row(work, spread(cached), *(f"{figure:.3g}" for figure in figures))
+    if "gpt" in options.names:
+        work = replace((QUICK if options.quick else REFERENCE)["gpt"], batch=1, time=tokens + 1)
+        jobs = [{"work": work, "contender": contender} for contender in ("ours", "transformers Llama")]
+        ours, theirs = (result["seconds"] for result in finished(measure(options, "generation", jobs)))
+        print_header("Work", "Ours, s", "transformers' generate, s", "Times as fast")
+        print_row(work, spread(ours), spread(theirs), f"{median(theirs) / median(ours):.2f}")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def main(argv: list[str] | None = None) -> None:
         small = QUICK[name] if options.quick else replace(REFERENCE[name], **shape)
         costs = []
         works = small, replace(small, **{size: 10 * getattr(small, size)})
-        jobs = [{"work": work, "contender": "ours", "compiled": None} for work in works]
+        jobs = [{"work": work, "contender": "ours", "compiled": None, "passes": True} for work in works]
         for work, result in zip(works, finished(measure(options, "training_steps", jobs)), strict=True):
             activations = result["added"] - 2 * 4 * result["parameters"]
             costs.append((median(result["seconds"]), activations))

@@ -43,7 +43,13 @@ def measure(options: argparse.Namespace, task: str, jobs: Sequence[dict[str, Any
 
     A job may name its own `task` and `python`. A failed job returns `error` instead of a result.
     """
-    workers = [Worker({"task": task} | vars(options) | job) for job in jobs]
+    workers = []
+    for job in jobs:
+        workers.append(Worker({"task": task} | vars(options) | job))
+        if options.device == "cpu":  # a GPU's host has the cores and the memory to compile them all at once
+            workers[-1].wait_until_ready()
+    for worker in workers if options.device != "cpu" else ():
+        worker.wait_until_ready()
     while waiting := [worker for worker in workers if worker.result is None]:
         for worker in waiting:
             worker.take_turn()
@@ -58,13 +64,12 @@ class Worker:
         command = [job.get("python", sys.executable), "-m", "benchmarks.worker", json.dumps(job, default=asdict)]
         self.process = subprocess.Popen(command, cwd=ROOT, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True, bufsize=1)
         self.result: dict[str, Any] | None = None
-        self._wait()
 
     def take_turn(self) -> None:
         print(file=self.process.stdin, flush=True)
-        self._wait()
+        self.wait_until_ready()
 
-    def _wait(self) -> None:
+    def wait_until_ready(self) -> None:
         lines = []
         for line in self.process.stdout or ():
             if line == READY + "\n":

@@ -1,4 +1,4 @@
-"""A training step of each architecture beside its peers: forward and backward, with no optimiser."""
+"""A whole training step of each architecture beside its peers. Ours is a step of `fit`, with its logging."""
 
 import sys
 from itertools import product
@@ -14,7 +14,8 @@ PYTHONS = {"litgpt": ROOT / ".venv-litgpt" / "bin" / "python"}
 
 def main(argv: list[str] | None = None) -> None:
     eager, large = "skip the compiled runs, which take most of the time", "the sizes of GPT-2 small, for a GPU"
-    options = parse(argv, __doc__, REFERENCE, eager=eager, large=large)
+    passes = "only the forward and backward passes"
+    options = parse(argv, __doc__, REFERENCE, eager=eager, large=large, passes=passes)
     works = QUICK if options.quick else LARGE if options.large else REFERENCE
     modes = list(MODES)[: 1 if options.eager else 3 if options.device == "cuda" else 2]
     print("Of peak: 6 x active matrix weights x tokens/s, over the rate of a large matmul in the same turns.")
@@ -41,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
             if "error" in result:  # the rest of a long run is still worth having
                 print_row(work, contender, mode, "failed", *[""] * 4)
                 continue
-            result |= {"name": f"{contender}, {mode}", "rate": work.batch * work.time / median(result["seconds"])}
+            result |= {"name": f"{contender}, {mode}", "rate": work.tokens / median(result["seconds"])}
             (ours if contender == "ours" else peers).append(result)
             share = f"{result['rate'] * ours[0]['matrix_flops'] / peak['flops']:.0%}" if ours else ""
             memory = megabytes(result["peak"]), megabytes(result["added"])

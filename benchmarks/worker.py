@@ -2,9 +2,7 @@
 
 import importlib
 import json
-import resource
 import sys
-import time
 from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
@@ -12,31 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import CONTENDERS, Work
-from benchmarks.runner import READY
-
-GPU_STEPS = 8  # timed together, so that the host can run ahead as it does in training
-
-
-def turns(job: dict[str, Any]) -> Iterator[None]:
-    """Wait for the runner before each repeat."""
-    for _ in range(job["repeats"]):
-        print(READY, flush=True)
-        input()
-        yield
-
-
-def timed(function: Callable[[], object], device: torch.device) -> float:
-    start = time.perf_counter()
-    function()
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter() - start
-
-
-def peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+from benchmarks.timing import peak_bytes, timed, timed_steps, turns
 
 
 def matmul_peak(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -52,37 +26,75 @@ def matmul_peak(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 
 def training_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """Forward and backward passes, with no optimiser, after one that warms up or compiles."""
+    """Whole steps or, if the job says `passes`, only their forward and backward passes."""
     work, (build, library) = Work(**job["work"]), CONTENDERS[job["contender"]]
-    importlib.import_module(library)
-    before = peak_bytes(device)
-    torch.manual_seed(0)
-    model, loss = build(work, job["compiled"], device)
-    model.to(device).train()
-    inputs, targets = torch.randint(work.vocab_size, (2, work.batch, work.time), device=device)
+    is_ours, result = job["contender"] == "ours", dict[str, Any]()
+    is_fit = is_ours and not job.get("passes")
+    imported = importlib.import_module("benchmarks.whole_steps" if is_fit else library)
+    before, steps = peak_bytes(device), timed_steps(job, device, result)
+    if is_fit:
+        model = imported.fit(work, job["compiled"], job["precision"], device, steps)
+    else:
+        torch.manual_seed(0)
+        model, loss = build(work, job["compiled"], device)
+        _plain_loop(job, work, model.to(device).train(), loss, steps)
+    result |= {"added": result["peak"] - before, "parameters": sum(each.numel() for each in model.parameters())}
+    if is_ours:
+        from lm_lightning.training import hardware
 
-    def step() -> None:
-        model.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
-            value = loss(inputs, targets)
-        value.backward()
-
-    def turn() -> float:
-        if device.type == "cpu":
-            return timed(step, device)
-        timed(lambda: [step() for _ in range(3)], device)  # reallocates the memory; the first turn records CUDA graphs
-        seconds = timed(lambda: [step() for _ in range(GPU_STEPS)], device) / GPU_STEPS
-        model.zero_grad()
-        torch.cuda.empty_cache()  # for the other contenders
-        return seconds
-
-    turn()
-    seconds = [turn() for _ in turns(job)]
-    result = {"seconds": seconds, "peak": peak_bytes(device), "added": peak_bytes(device) - before}
-    result["parameters"] = sum(parameter.numel() for parameter in model.parameters())
-    if job["contender"] == "ours":
         result["matrix_flops"] = model.flops_per_token() - 3 * model.mixing_flops(work.time)
+        if peak := hardware.peak_flops(hardware.device_name(device), job["precision"]):
+            result["mfu"] = work.tokens * model.flops_per_token() / median(result["seconds"]) / peak
     return result
+
+
+def _plain_loop(job: dict[str, Any], work: Work, model: Any, loss: Callable[..., Any], steps: Iterator[object]) -> None:
+    """The leanest loop that trains: batches that are already on the device, clipping, and fused AdamW."""
+    device = next(model.parameters()).device
+    inputs, targets = torch.randint(work.vocab_size, (2, work.batch, work.time), device=device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    for parameter in model.parameters() if work.accumulation > 1 else ():
+        parameter.grad = torch.zeros_like(parameter)  # a CUDA graph overwrites the gradient that it last returned
+    for number, _ in enumerate(steps):
+        model.zero_grad(set_to_none=work.accumulation == 1)
+        for _ in range(work.accumulation):
+            if job["compiled"]:
+                torch.compiler.cudagraph_mark_step_begin()
+            with torch.autocast(device.type, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
+                value = loss(inputs, targets)
+            (value / work.accumulation).backward()
+        if not job.get("passes"):
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            if number % 10 == 0:
+                print(f"loss {value.item():.3f}")
+
+
+def generation(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """The seconds of a whole greedy generation, by our function or by transformers' `generate`."""
+    from lm_lightning.inference.generation import Sampling, stream_tokens
+    from lm_lightning.tokenization.symbols import SymbolTokenizer
+
+    work, is_ours = Work(**job["work"]), job["contender"] == "ours"
+    torch.manual_seed(0)
+    model = CONTENDERS[job["contender"]][0](work, None, device)[0].to(device).eval()
+    count = work.time - 1
+    if is_ours:
+        model.tokenizer = SymbolTokenizer(work.vocab_size)
+        model.tokenizer.eos_id = None  # so that it never stops early
+
+    @torch.inference_mode()
+    def generate() -> None:
+        if is_ours:
+            made = len(list(stream_tokens(model, [1], Sampling(count, temperature=0))))
+        else:
+            ids = torch.ones(1, 1, dtype=torch.long, device=device)
+            made = model.generate(ids, min_new_tokens=count, max_new_tokens=count, do_sample=False).shape[1] - 1
+        assert made == count
+
+    model.to(getattr(torch, job["precision"]))
+    generate()
+    return {"seconds": [timed(generate, device) for _ in turns(job)]}
 
 
 def decoding(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -111,7 +123,8 @@ def perform(job: dict[str, Any]) -> dict[str, Any]:
         torch.set_float32_matmul_precision("high")  # TF32 for what autocast leaves, as in `fit`
     if job["threads"]:
         torch.set_num_threads(job["threads"])
-    return {task.__name__: task for task in (matmul_peak, training_steps, decoding)}[job["task"]](job, device)
+    tasks = {task.__name__: task for task in (matmul_peak, training_steps, generation, decoding)}
+    return tasks[job["task"]](job, device)
 
 
 if __name__ == "__main__":

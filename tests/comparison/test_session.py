@@ -1,7 +1,5 @@
-import csv
 import json
 import os
-import shlex
 import shutil
 import signal
 import time
@@ -9,18 +7,17 @@ from pathlib import Path
 
 import lightning as L
 import pytest
-import yaml
 from filelock import FileLock
 
 from lm_lightning.__main__ import run
-from lm_lightning.comparison import record, session
+from lm_lightning.comparison import record
 from lm_lightning.comparison.terms import Terms
 from lm_lightning.data import LocalText
 from lm_lightning.errors import UserError
-from tests.runs import saved
+from tests.comparison.folders import FLAGS, result, table, write_config
+from tests.runs import ROOT, saved
 
-ROOT = Path(__file__).parents[2]
-FLAGS = ["--data.path", "text.txt", "--data.val_bytes=300", "--sample_tokens", "4", "--output", "out"]
+pytestmark = pytest.mark.usefixtures("configs")
 BOTH = ["compare", "a.yaml", "b.yaml", "--max_tokens", "128", "--seeds", "1", *FLAGS]
 
 
@@ -31,61 +28,18 @@ class Watch(L.Callback):
         with Path(f"windows-{type(model).__name__}-{trainer.datamodule.seed}").open("a") as file:
             file.writelines(f"{window}\n" for window in batch["inputs"].tolist())
         if trainer.global_step == 1 and Path("stop").exists():
+            stopped = int(Path("stop").read_text())
             Path("stop").unlink()
-            os.kill(os.getppid(), signal.SIGTERM)
+            os.kill(stopped, signal.SIGTERM)
             (request,) = (each for each in trainer.callbacks if hasattr(each, "signum"))
             deadline = time.monotonic() + 30
             while not request.signum and time.monotonic() < deadline:
                 time.sleep(0.01)
 
 
-def write_config(name, model, arguments, data, **rest):
-    data = {"class_path": "lm_lightning.data.LocalText", "init_args": data}
-    model = {"class_path": f"lm_lightning.models.{model}", "init_args": {"width": 16, "layers": 1} | arguments}
-    Path(f"{name}.yaml").write_text(yaml.safe_dump({"model": model, "data": data} | rest))
-
-
-@pytest.fixture(autouse=True)
-def configs(tmp_path, monkeypatch):
-    """Two configs that disagree about everything that must be equal."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    shutil.copy(shlex.__file__, "text.txt")
-    first = {"tokenizer": "bytes", "seq_len": 16, "batch_size": 2}
-    write_config("a", "GCLM", {"global_kernel": 8}, first, trainer={"max_steps": 1})
-    other = {"tokenizer": "bpe:300", "seq_len": 8, "batch_size": 3, "insert_separator": "before"}
-    write_config("b", "GPT", {}, other, trainer={"max_epochs": 9}, global_batch_size=6, seed_everything=7)
-    Path("watch.yaml").write_text("trainer: {callbacks: [{class_path: tests.comparison.test_session.Watch}]}")
-
-
-@pytest.fixture
-def started(monkeypatch):
-    """The runs that were started, which stay in this process."""
-    names = []
-
-    def fit_here(arguments, log):
-        names.append(log.parent.name)
-        try:
-            run(["fit", *arguments])
-        except UserError as error:
-            return str(error)
-
-    monkeypatch.setattr(session, "fit_in_subprocess", fit_here)
-    return names
-
-
-def table():
-    with Path("out/table.csv").open() as file:
-        return {row["config"]: row for row in csv.DictReader(file)}
-
-
-def result(name):
-    return json.loads(Path("out/runs", name, "result.json").read_text())
-
-
 def test_real_processes_see_the_same_windows_across_a_stop_and_report_their_own_memory(capsys):
     command = [*BOTH, "--with", "watch.yaml"]
-    Path("stop").touch()
+    Path("stop").write_text(str(os.getpid()))
     with pytest.raises(SystemExit) as stop:
         run(command)
     assert stop.value.code == 128 + signal.SIGTERM
@@ -197,5 +151,5 @@ def test_a_run_added_to_a_stored_comparison_follows_its_data_rules(started):
 def test_a_stored_record_still_holds(tmp_path, version):
     shutil.copy(ROOT / f"tests/formats/comparison_v{version}.json", record.NAME)
     with pytest.raises(UserError, match=r"data\.seq_len was 16 and is now 32"):
-        record.check_and_update(tmp_path, Terms([], {"data.seq_len": 32}, ""), {"a"})
-    record.check_and_update(tmp_path, Terms([], {"data.seq_len": 16, "data.newer": 1}, ""), {"a"})
+        record.check_and_update(tmp_path, [(Terms([], {"data.seq_len": 32}, ""), {"a"})])
+    record.check_and_update(tmp_path, [(Terms([], {"data.seq_len": 16, "data.newer": 1}, ""), {"a"})])

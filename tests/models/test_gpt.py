@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from lm_lightning import UserError
-from lm_lightning.checks.suite import randomised
+from lm_lightning.checks.suite import randomised, run_checks
 from lm_lightning.models.layers.feed_forward import FeedForward
 from tests.models.tiny import tiny
 
@@ -109,3 +109,29 @@ def test_the_flop_count_is_what_a_forward_pass_does():
 def test_impossible_sizes_are_refused_by_name(settings):
     with pytest.raises(UserError, match=f"^{next(iter(settings))}"):
         tiny("GPT", **settings)
+
+
+def test_value_embeddings_and_residual_scalars_follow_their_equations():
+    model = randomised(tiny("GPT", layers=3, bigram_rows=0, value_embeddings=True, residual_scalars=True))
+    plain = tiny("GPT", layers=3, bigram_rows=0)
+    plain.load_state_dict(model.state_dict(), strict=False)
+    first = torch.nn.functional.rms_norm(model.embedding(IDS), [32])
+    assert [block.attention.value_embedding is not None for block in model.blocks] == [True, False, True]
+
+    def add_values(own):
+        def hook(_, inputs, qkv):  # 4 query heads, 2 key heads and 2 value heads, each of 8
+            gates = 3 * torch.sigmoid(inputs[0][..., :12] @ own.gate.weight.T)
+            return qkv + torch.nn.functional.pad(gates.repeat_interleave(8, -1) * own.table.weight[IDS], (48, 0))
+
+        return hook
+
+    for block, own, scalars in zip(plain.blocks, model.blocks, model.scalars, strict=True):
+        block.register_forward_pre_hook(lambda _, args, s=scalars: (s.keep * args[0] + s.shortcut * first, *args[1:]))
+        if own.attention.value_embedding is not None:
+            block.attention.qkv.register_forward_hook(add_values(own.attention.value_embedding))
+    assert_close(model(IDS), plain(IDS), atol=1e-4, rtol=1e-4)
+    assert [
+        name
+        for name, status, _ in run_checks(tiny("GPT", value_embeddings=True, residual_scalars=True))
+        if status != "pass"
+    ] == []

@@ -1,0 +1,119 @@
+"""LoRA on any model: what trains, what is stored, and that a run resumes."""
+
+import shutil
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lm_lightning import UserError, checkpoint, load, storage
+from lm_lightning.models import lora
+from tests.finetune.chats import tune
+from tests.models.families import write_model
+from tests.models.lively import lively
+from tests.models.tiny import TINY
+from tests.runs import Job, assert_same_run, column, run, saved, tiny
+from tests.training.faults import plant
+
+IDS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+def trainable(model):
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_adapters_start_as_the_base_get_gradients_and_survive_a_checkpoint_and_a_merge(name, tmp_path):
+    model = lively(name, lora={"rank": 2})
+    before = model(IDS)
+    model.adapt()
+    assert_close(model(IDS), before)
+    assert all("lora_" in key for key in trainable(model))
+    with torch.no_grad():
+        for parameter in trainable(model).values():
+            parameter += 0.1 * torch.randn_like(parameter)
+    after = model(IDS)
+    assert not torch.allclose(after, before, atol=1e-2)
+    assert all(grad.any() for grad in torch.autograd.grad(after.sin().sum(), list(trainable(model).values())))
+    checkpoint.save(model, tmp_path / "a.ckpt")
+    merged = load(tmp_path / "a.ckpt")
+    assert not merged.adapters
+    assert_close(merged(IDS), after, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("base", "bits", "error"), [("bfloat16", 16, 0.02), ("nf4", 5, 0.5)])
+def test_a_compressed_base_is_smaller_and_has_the_gradients_of_its_own_merged_weights(base, bits, error):
+    model, exact = lively("GPT", width=64, lora={"rank": 2, "base": base}), lively("GPT", width=64)
+    model.adapt()
+    layer = model.adapters.layers[0]
+    stored = sum(tensor.nbytes for tensor in layer.state_dict().values())
+    assert 8 * stored <= bits * layer.in_features * layer.out_features
+    logits = model(IDS)
+    assert 0 < (logits - exact(IDS)).norm() < error * logits.norm()
+    model.embedding.weight.requires_grad_(True)
+    found = torch.autograd.grad(model(IDS).sin().sum(), model.embedding.weight)
+    lora.merge(model)
+    assert_close(found, torch.autograd.grad(model(IDS).sin().sum(), model.embedding.weight), atol=1e-3, rtol=1e-3)
+
+
+def test_an_unknown_target_is_refused_with_the_known_ones():
+    with pytest.raises(UserError, match=r"no layer q_proj, only .*qkv"):
+        lively("GPT", lora={"targets": ["q_proj"]}).adapt()
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "nf4"])
+def test_a_stopped_run_resumes_exactly_and_writes_its_base_once(tmp_path, base, colours, precision):
+    extra = ["--model.lora.base", precision, "--model.lora.dropout", 0.1, "--global_batch_size", 4]
+    run(*tune(tmp_path / "whole", base, colours, *extra))
+    with pytest.raises(SystemExit):
+        run(*tune(tmp_path / "run", base, colours, *extra, *plant("Signal", step=3)))
+    (file,) = (tmp_path / "run/checkpoints").glob("base-*.pt")
+    written = file.stat().st_mtime_ns
+    run(*tune(tmp_path / "run", base, colours, *extra))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert list(file.parent.glob("base-*")) == [file] and file.stat().st_mtime_ns == written
+    assert all("lora_" in name for name in saved(tmp_path / "run")["state_dict"])
+
+
+def test_two_ranks_train_the_same_adapters(tmp_path, base, colours):
+    run(*tune(tmp_path / "one", base, colours))
+    Job(
+        tune(tmp_path / "two", base, colours, "--data.batch_size", 1, "--config", "configs/trainer/ddp.yaml"), 2
+    ).finish()
+    assert column(tmp_path / "two", "val/loss") == pytest.approx(column(tmp_path / "one", "val/loss"), abs=1e-3)
+
+
+def test_a_checkpoint_parted_from_its_base_says_what_is_missing(tmp_path, tuned):
+    shutil.copy(tuned / "checkpoints/last.ckpt", tmp_path)
+    (file,) = tuned.glob("checkpoints/base-*.pt")
+    with pytest.raises(UserError, match=f"copy {file.name} from"):
+        load(tmp_path / "last.ckpt")
+    shutil.copy(file, tmp_path)
+    assert_close(load(tmp_path / "last.ckpt")(IDS), load(tuned)(IDS))
+
+
+def test_only_the_rows_of_new_and_unfamiliar_tokens_train(tmp_path, colours):
+    plain = write_model(tmp_path / "plain", vocab_size=258, pad_token_id=None, max_position_embeddings=128)
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    extra = ["--model.new_tokens", '["<end>"]', "--data.chat_template", tmp_path / "t.jinja"]
+    run(*tune(tmp_path / "run", plain, colours, *extra))
+    stored = storage.read_checkpoint(tmp_path / "run")
+    frozen, tuned = (checkpoint.restore(stored, "", None, merge=False) for _ in range(2))
+    frozen.adapters.remove(merge=False)
+    lora.merge(tuned)
+    for table in ("get_input_embeddings", "get_output_embeddings"):
+        before, after = (getattr(model.network, table)().weight for model in (frozen, tuned))
+        assert (before != after).any(1).nonzero().flatten().tolist() == [258]
+
+
+def test_a_model_of_ours_is_tuned_from_its_checkpoint_and_keeps_the_default_template(tmp_path, story, colours, capsys):
+    run(*tiny(tmp_path / "base", story, "--data.seq_len", 64, steps=2))
+    extra = ["--config", "configs/data/chat.yaml", "--data.path", colours, "--data.seq_len", 64, "--model.lora.rank", 2]
+    run(*tiny(tmp_path / "run", None, *extra, "--model.init_from", tmp_path / "base", steps=3))
+    assert "chat template: the default" in capsys.readouterr().out
+    before, after = load(tmp_path / "base"), load(tmp_path / "run")
+    assert torch.equal(before.head.weight[:256], after.head.weight[:256])
+    assert not torch.equal(before.blocks[0].up.weight, after.blocks[0].up.weight)
+    assert "Assistant:" in after.tokenizer.chat_template
