@@ -25,7 +25,8 @@ class Work:
 
     def __str__(self) -> str:
         shape = f"{self.accumulation} x " * (self.accumulation > 1) + f"{self.batch} x {self.time}"
-        return f"{' '.join([self.config or self.model, *self.sizes.get('mixers', ())])}, {shape}, vocabulary {self.vocab_size:,}"
+        name = " ".join([self.config or self.model, *self.sizes.get("mixers", ())])
+        return f"{name}, {shape}, vocabulary {self.vocab_size:,}"
 
     @property
     def tokens(self) -> int:

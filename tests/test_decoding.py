@@ -33,7 +33,7 @@ def test_a_longer_row_costs_only_its_new_tokens():
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """The graphs that are recorded. Without a GPU, each is a trace: fixed operations on fixed memory, with no Python."""
+    """The graphs that are recorded. Without a GPU, each is a trace: fixed operations on fixed memory."""
     record, recorded = replay.record, []
 
     def trace(step):

@@ -10,8 +10,7 @@
 #SBATCH --open-mode=append
 
 srun --kill-on-bad-exit python -m lm_lightning fit \
-    --config configs/gpt.yaml --config configs/data/fineweb.yaml --config configs/trainer/ddp.yaml \
-    --global_batch_size 512 --max_tokens 2e9 "$@"
+    --config configs/gpt_124m.yaml --config configs/trainer/ddp.yaml "$@"
 status=$?
 
 # Two minutes before the time limit, SLURM sends SIGUSR1, and the run saves and exits with 138 (128 + SIGUSR1).

@@ -42,7 +42,7 @@ class LanguageModel(LightningHooks):
         lora: Train low-rank adapters, and freeze the model's own weights.
     """
 
-    blocks: Iterable[nn.Module]  # the modules that are compiled, recomputed and sharded
+    blocks: Iterable[nn.Module]  # the modules that are recomputed and sharded, and that LoRA adapts
     head: nn.Module  # from hidden states to logits
     uses_cache = False  # whether `hidden` continues from a `Cache`; if not, generation recomputes the prefix
     unlimited_context = False  # whether decoding may run past `seq_len` without sliding, as a recurrence can

@@ -83,7 +83,8 @@ def test_tuning_runs_the_seeds_at_the_best_rate_and_repeats_nothing(configs, sta
 def test_a_ladder_with_a_probe_keeps_the_others_when_a_size_cannot_be_met(configs, started):
     write_config("b", "Hybrid", {"mixers": ["gclm"], "ffn_width": 20_000}, {})
     Path("parity.yaml").write_text(
-        "data: {class_path: lm_lightning.data.StateTracking, init_args: {seq_len: 16, val_sequences: 4, tokenizer: null}}"
+        "data: {class_path: lm_lightning.data.StateTracking, "
+        "init_args: {seq_len: 16, val_sequences: 4, tokenizer: null}}"
     )
     with pytest.raises(UserError, match=r"b is left out of 2k: --size 2k cannot be met"):
         run(

@@ -95,7 +95,8 @@ def test_a_checkpoint_parted_from_its_base_says_what_is_missing(tmp_path, tuned)
 def test_only_the_rows_of_new_and_unfamiliar_tokens_train(tmp_path, colours):
     plain = write_model(tmp_path / "plain", vocab_size=258, pad_token_id=None, max_position_embeddings=128)
     (tmp_path / "t.jinja").write_text(
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt }}"
     )
     extra = ["--model.new_tokens", '["<end>"]', "--data.chat_template", tmp_path / "t.jinja"]
     run(*tune(tmp_path / "run", plain, colours, *extra))

@@ -17,7 +17,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def wkv7_inputs(time, strength, key, value):
-    r, k, v, log_decay, beta, state = delta_inputs(time, strength, key, key)
+    r, k, v, _, beta, state = delta_inputs(time, strength, key, key)
     return [r, -0.6 * torch.rand_like(r), k, v, -k.roll(1, 1), k.roll(1, 1) * beta[..., None] / 2, state]
 
 
