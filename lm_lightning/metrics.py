@@ -119,8 +119,10 @@ class TrainTotals:
 
     def add(self, sums: Sums) -> None:
         """Add a micro-batch. The sums are copied, because a CUDA graph reuses their memory."""
-        for name, value in sums.items():
-            self.step[name] = self.step.get(name, 0) + value
+        copies = dict(zip(sums, torch._foreach_mul(list(sums.values()), 1), strict=True))
+        if known := [name for name in sums if name in self.step]:
+            torch._foreach_add_([copies[name] for name in known], [self.step[name] for name in known])
+        self.step |= copies
 
     def close_step(self, world_size: int) -> Tensor | None:
         """Sum the step over the ranks, and return its scored tokens. None if a subclass has its own `training_step`."""

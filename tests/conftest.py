@@ -8,6 +8,7 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the tests run side by side
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # trying each vector extension takes Inductor a minute
 if not import_module("torch").cuda.is_available():  # torch reads its threads on import, and Triton this
     os.environ["TRITON_INTERPRET"] = "1"
 if SHARED := os.environ.get("LM_LIGHTNING_TEST_DATA"):

@@ -208,7 +208,7 @@ def test_a_partial_score_is_marked_everywhere(tmp_path, story, trained, capsys):
     for extra, partial in ([], False), (["--trainer.limit_val_batches", 1], True):
         found = scores(tmp_path, "validate", "--ckpt_path", trained, *extra)
         assert found["val/partial"] is partial and ("(partial" in capsys.readouterr().out) is partial
-        assert found["val/xz_bpb"] == result(tmp_path)["val/xz_bpb"] > 1
+        assert (found["val/xz_bpb"] == result(tmp_path)["val/xz_bpb"]) is partial  # of the text that was scored
 
 
 def test_a_model_that_cannot_generate_still_trains(tmp_path, story, monkeypatch, caplog):
@@ -239,16 +239,23 @@ def test_validate_refuses_to_score_without_weights_or_with_other_ones(tmp_path, 
 def test_every_run_config_takes_every_data_overlay(config):
     parser = options.run_parser("fit", "")
     kinds = {"fineweb": "FineWeb", "local": "LocalText", "mixed": "MixedStream", "wikitext": "WikiText"}
+    kinds |= {"chat": "Chat", "recall": "Recall", "copy": "SelectiveCopy", "state": "StateTracking"}
     for overlay in sorted((ROOT / "configs/data").glob("*.yaml")):
-        parsed = options.parse(parser, ["--config", str(config), "--data.path", "mine.txt", "--config", str(overlay)])
+        words = ["--config", str(config), "--data.path", "mine.txt", "--config", str(overlay)]
+        parsed = options.parse_unsized(parser, words)
+        if overlay.stem == "chat":
+            assert parsed.data.init_args.path is None
+            parsed.data.init_args.path = "chats.jsonl"
         corpus = building.build_corpus(parsed)
         assert type(corpus).__name__ == kinds[overlay.stem]
         assert overlay.stem == "local" or "mine.txt" not in [source.path for source in corpus.sources()]
 
 
-@pytest.mark.parametrize("config", [path for path in RUN_CONFIGS if path.stem != "pretrained"], ids=lambda p: p.stem)
+@pytest.mark.parametrize("config", [p for p in RUN_CONFIGS if "Pretrained" not in p.read_text()], ids=lambda p: p.stem)
 def test_every_run_config_trains(config, tmp_path, story):
     small = ["--data.path", story, "--data.tokenizer", "bytes", "--data.seq_len", 32, "--global_batch_size", 2]
+    if config.stem == "gpt_124m":
+        small = ["--config", "configs/data/local.yaml", *small, "--model.width", 48]
     run("fit", "--config", config, *small, "--trainer.max_steps", 2, "--sample_tokens", 2, "--run_dir", tmp_path)
     assert result(tmp_path)["step"] == 2 and math.isfinite(result(tmp_path)["val/bpb"])
 

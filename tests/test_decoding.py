@@ -37,7 +37,7 @@ def graphs(monkeypatch):
     record, recorded = replay.record, []
 
     def trace(step):
-        return make_fx(step)()
+        return make_fx(lambda: step())()
 
     monkeypatch.setattr(replay, "DEVICES", (DEVICE,))
     monkeypatch.setattr(replay, "MIN_STEPS", 4)

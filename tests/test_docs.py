@@ -15,6 +15,7 @@ from tests.training.loggers.wandb_client import online
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # These need a service, or files that the page has the reader write. Each has tests of its own.
 ONLY_PARSED = r"^(harness|dashboard|convert|compare)|fineweb|mixed|gpt_124m|pretrained|my\.Net|init_from|crawl/"
+ONLY_PARSED += r"|finetune|^chat|--prompts|--size|recall"
 SMALL = ["--data.tokenizer", "bytes", "--data.seq_len", "32", "--data.batch_size", "2"]
 SHORT = ["--global_batch_size", "2", "--max_tokens", "128", "--trainer.limit_val_batches", "1", "--sample_tokens", "2"]
 

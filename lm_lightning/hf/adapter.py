@@ -68,6 +68,7 @@ def usage(model: Any, folder: Path) -> str:
             f"base = transformers.AutoModelForCausalLM.from_pretrained({model.hparams['name']!r})",
         ]
         lines += [f"base.resize_token_embeddings({model.vocab_size})"] * bool(model.hparams.get("new_tokens"))
+        lines += [f"base.generation_config = transformers.GenerationConfig.from_pretrained({str(folder)!r})"]
     else:
         lines = ["import lm_lightning, peft", "base = lm_lightning.load(CKPT)  # the checkpoint of --model.init_from"]
     return "\n".join(

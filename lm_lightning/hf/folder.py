@@ -81,9 +81,14 @@ def export_adapter(model: LanguageModel, folder: str | Path, dtype: torch.dtype 
     with _filling(folder) as partial:
         adapter.write_adapter(model, partial, dtype)
         original = model.network.generation_config if isinstance(model, Pretrained) else GenerationConfig()
-        _generation_config(model, original).to_json_file(partial / "generation_config.json")
+        (generation := _generation_config(model, original)).to_json_file(partial / "generation_config.json")
         _write_tokenizer(model, partial, isinstance(model, Pretrained))
         adapter.check_adapter(model, partial)
+    if isinstance(model, Pretrained) and generation.eos_token_id != original.eos_token_id:
+        log.warning(
+            "The base model has other end tokens than this chat template, and transformers ignores an adapter's "
+            "generation_config.json. Set it as below, or the answers will not stop."
+        )
     log.info(f"Wrote and checked the adapter in {folder}. To load it:\n\n{adapter.usage(model, folder)}")
 
 

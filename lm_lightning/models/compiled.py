@@ -5,6 +5,7 @@ plain function takes over. The comparison changes nothing, so a resumed run equa
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -96,7 +97,9 @@ class Compiled:
         norms = [float(tensor.float().norm()) for tensor in wanted]
         for index, (error, scale) in enumerate(zip(_distances(found, wanted), scales or norms, strict=True)):
             rounding = norms[index] * max(1e-4, torch.finfo(wanted[index].dtype).eps)
-            if wanted[index].isfinite().all() and not error <= self.tolerance * scale + rounding:
+            if (
+                math.isfinite(scale + rounding) and not error <= self.tolerance * scale + rounding
+            ):  # else a skipped step
                 raise Mismatch(f"its compiled {name} is off by {error:.2g}, where the plain one has size {scale:.2g}")
 
 

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import decoding, fast_paths, growth, runner, steps, worker
+from benchmarks import decoding, fast_paths, gpu, growth, runner, steps, worker
 
 
 @pytest.mark.parametrize(
-    ("benchmark", "flags", "rows"), [(steps, ["--eager"], 9 + 3), (decoding, [], 5), (growth, [], 6)]
+    ("benchmark", "flags", "rows"), [(steps, ["--eager"], 11 + 3), (decoding, [], 7 + 1), (growth, [], 6), (gpu, [], 0)]
 )
 def test_each_benchmark_prints_its_table_and_peers_have_our_size(benchmark, flags, rows, monkeypatch, capsys, tmp_path):
     spawn, parameters = runner.Worker, {}
@@ -16,9 +16,11 @@ def test_each_benchmark_prints_its_table_and_peers_have_our_size(benchmark, flag
     def start(job):  # a process costs seconds of imports, so only the lightest job gets one
         if job.get("contender") == "plain":
             started = spawn(job)
+            started.wait_until_ready()
             started.take_turn()
         else:
             started = SimpleNamespace(result=worker.perform(json.loads(json.dumps(job, default=asdict))))
+        started.wait_until_ready = lambda: None
         if size := started.result.get("parameters"):
             assert parameters.setdefault(str(job["work"]), size) == size
         return started
@@ -28,8 +30,12 @@ def test_each_benchmark_prints_its_table_and_peers_have_our_size(benchmark, flag
     monkeypatch.setitem(steps.PYTHONS, "litgpt", tmp_path / "absent")
     benchmark.main(["--quick", "--repeats", "1", "--device", "cpu", *flags])
     output = capsys.readouterr().out
-    assert sum(line.startswith(("| GCLM", "| GPT", "| RWKV", "| SpikeWhale")) for line in output.splitlines()) == rows
-    assert ("not installed" in output) == (benchmark is steps)
+    assert (
+        sum(line.startswith(("| GCLM", "| GPT", "| RWKV", "| SpikeWhale", "| Hybrid")) for line in output.splitlines())
+        == rows
+    )
+    assert ("not installed" in output) == (benchmark in (steps, gpu))
+    assert benchmark is not gpu or (output.count("| tokens/s |"), output.count("| times as fast as")) == (8, 3)
 
 
 def test_each_fast_path_is_compared_with_a_plain_form_that_has_the_same_gradients(capsys):

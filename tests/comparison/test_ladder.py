@@ -81,19 +81,20 @@ def test_tuning_runs_the_seeds_at_the_best_rate_and_repeats_nothing(configs, sta
 
 
 def test_a_ladder_with_a_probe_keeps_the_others_when_a_size_cannot_be_met(configs, started):
-    write_config("b", "Hybrid", {"mixers": ["gclm"], "ffn_width": 20_000}, {})
+    write_config("a", "GPT", {}, {"tokenizer": "bytes", "seq_len": 16})
+    write_config("b", "Hybrid", {"mixers": ["gclm"], "ffn_width": 40_000}, {})
     Path("parity.yaml").write_text(
         "data: {class_path: lm_lightning.data.StateTracking, "
         "init_args: {seq_len: 16, val_sequences: 4, tokenizer: null}}"
     )
-    with pytest.raises(UserError, match=r"b is left out of 2k: --size 2k cannot be met"):
+    with pytest.raises(UserError, match="b is left out of 6k: --size 6k cannot be met"):
         run(
             "compare",
             "a.yaml",
             "b.yaml",
             "--size",
-            "8k",
-            "2k",
+            "20k",
+            "6k",
             "--max_tokens",
             256,
             "--seeds",
@@ -104,8 +105,8 @@ def test_a_ladder_with_a_probe_keeps_the_others_when_a_size_cannot_be_met(config
             "parity.yaml",
             *FLAGS,
         )
-    for size in (2000, 8000):
+    for size in (6000, 20_000):
         assert result(f"{size // 1000}k/a-seed0")["parameters/non_embedding"] == pytest.approx(size, rel=0.1)
     assert {row["config"] for row in sheet("probes")} == {"a", "b"}
     page = Path("out/report.html").read_text("utf-8")
-    assert all(text in page for text in ("Scaling", "Probes", "chance", "Loss by position", "b is left out of 2k"))
+    assert all(text in page for text in ("Scaling", "Probes", "chance", "Loss by position", "b is left out of 6k"))

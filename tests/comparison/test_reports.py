@@ -12,8 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_lightning.comparison import chart, page, tables
-from lm_lightning.comparison.scores import findings
+from lm_lightning.comparison import chart, page, report, sections, tables
 
 SCRIPT = "</title></pre></svg><script>document.title='ran'</script><img src=x>"
 FORMULA = '=SUM(1,2) | *a* [b](c) `d` _e_ &amp; "'
@@ -39,13 +38,17 @@ onload = () => {
 }</script>"""
 
 
+def parts(standings, description=""):
+    return [sections.ranking("", description, standings), *sections.curves(standings)]
+
+
 def test_the_page_draws_in_a_browser_and_users_text_stays_text(ranked, tmp_path, monkeypatch):
     browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     if not browser:
         pytest.skip("there is no chromium on PATH")
     standings = ranked(NAMES)
     monkeypatch.setattr(page, "_sample", lambda standing: (FORMULA, SCRIPT))
-    (tmp_path / "report.html").write_text(page.render(standings, SCRIPT, findings(standings)), "utf-8")
+    (tmp_path / "report.html").write_text(page.render([*NAMES], parts(standings, SCRIPT), standings), "utf-8")
     (tmp_path / "probe.html").write_text(PROBE)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync allow-file-access-from-files dump-dom"
@@ -65,13 +68,13 @@ def test_the_page_draws_in_a_browser_and_users_text_stays_text(ranked, tmp_path,
 def test_names_stay_text_in_markdown(ranked):
     markdown = pytest.importorskip("markdown")
     standings = ranked(NAMES)
-    shown = markdown.markdown(tables.markdown(standings, findings(standings)), extensions=["tables"])
+    shown = markdown.markdown(report.markdown(parts(standings)), extensions=["tables"])
     assert set(re.findall(r"<(\w+)", shown)) == {"table", "thead", "tbody", "tr", "th", "td", "p"}
     assert [html.unescape(name) for name in re.findall(r"<tr>\s*<td>(.*?)</td>", shown)] == [*NAMES]
 
 
 def test_names_are_not_formulas_in_the_spreadsheet(ranked):
-    text = tables.spreadsheet(ranked(NAMES | {"@a": [4.0], "-1+1": [5.0], "\t=1": [6.0]}))
+    text = tables.spreadsheet(tables.ranking_rows(ranked(NAMES | {"@a": [4.0], "-1+1": [5.0], "\t=1": [6.0]})))
     rows = list(csv.DictReader(io.StringIO(text)))
     assert [row["config"] for row in rows] == [SCRIPT, f"'{FORMULA}", "gclm_long", "'@a", "'-1+1", "'\t=1"]
     assert [float(rows[1][key]) for key in ("val/bpb", "gap", "perf/memory_gb")] == pytest.approx([2.515, 0.505, 0.5])
@@ -80,23 +83,19 @@ def test_names_are_not_formulas_in_the_spreadsheet(ranked):
 @pytest.mark.parametrize(("partial", "xz"), [(True, 1.75), (False, 2.75)])
 def test_every_report_marks_partial_scores_and_shows_the_compressor(ranked, partial, xz):
     standings = ranked({"a": [2.0]}, {"val/partial": partial, "val/xz_bpb": xz})
-    notes = findings(standings)
-    for text in (
-        tables.terminal(standings, notes),
-        tables.markdown(standings, notes),
-        page.render(standings, "", notes),
-    ):
+    found = parts(standings)
+    for text in report.terminal(found), report.markdown(found), page.render(["a"], found, standings):
         assert ("2.0000 (partial)" in text) == partial
         assert f"{xz}" in text and ("No config beats xz" in text) == (xz < 2)
-    (row,) = csv.DictReader(io.StringIO(tables.spreadsheet(standings)))
+    (row,) = csv.DictReader(io.StringIO(tables.spreadsheet(found[0].rows)))
     assert (float(row["val/partial"]), float(row["val/xz_bpb"])) == (partial, xz)
 
 
 def test_seeds_of_unequal_length_give_one_line_that_ends_at_their_mean():
     short, long = (np.array([1.0, 2.0]), np.array([5.0, 3.0])), (np.array([1.0, 2, 3, 4]), np.array([5.0, 4, 2, 1]))
-    drawn = chart.Chart([[short, long]], "tokens", 5)
+    drawn = chart.Chart({"a": chart.mean_of([short, long])}, "tokens", "BPB", 5)
     across, up = ({label: at for at, label in ticks} for ticks in (drawn.x_ticks, drawn.y_ticks))
-    assert drawn.lines[0].dots[-1] == (across["3"], up["2"])
+    assert drawn.lines["a"].dots[-1] == (across["3"], up["2"])
 
 
 @given(st.floats(0, 10), st.floats(1e-4, 1e21))

@@ -166,7 +166,7 @@ def test_real_files_are_packed_with_under_three_percent_of_padding(shared, name,
 def test_a_damaged_cache_is_rebuilt_and_a_changed_file_is_refused_on_resume(tmp_path):
     path, cache = write_colours(tmp_path / "a.jsonl"), str(tmp_path / "cache")
     state, before = (first := chat(path, cache_dir=cache)).state_dict(), texts(first, "train")
-    (stored,) = (file for file in (tmp_path / "cache").glob("chats/**/*") if file.is_file() and file.stat().st_size)
+    (stored,) = (file for file in (tmp_path / "cache").glob("*/chats/*") if file.is_file() and file.stat().st_size)
     stored.write_bytes(stored.read_bytes()[:-40])
     assert texts(chat(path, cache_dir=cache), "train") == before
     write_colours(tmp_path / "a.jsonl", 61)

@@ -95,10 +95,10 @@ def test_a_checkpoint_parted_from_its_base_says_what_is_missing(tmp_path, tuned)
 def test_only_the_rows_of_new_and_unfamiliar_tokens_train(tmp_path, colours):
     plain = write_model(tmp_path / "plain", vocab_size=258, pad_token_id=None, max_position_embeddings=128)
     (tmp_path / "t.jinja").write_text(
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
         "{{ 'assistant: ' if add_generation_prompt }}"
     )
-    extra = ["--model.new_tokens", '["<end>"]', "--data.chat_template", tmp_path / "t.jinja"]
+    extra = ["--model.new_tokens", '["<|end|>"]', "--data.chat_template", tmp_path / "t.jinja"]
     run(*tune(tmp_path / "run", plain, colours, *extra))
     stored = storage.read_checkpoint(tmp_path / "run")
     frozen, tuned = (checkpoint.restore(stored, "", None, merge=False) for _ in range(2))
@@ -115,6 +115,6 @@ def test_a_model_of_ours_is_tuned_from_its_checkpoint_and_keeps_the_default_temp
     run(*tiny(tmp_path / "run", None, *extra, "--model.init_from", tmp_path / "base", steps=3))
     assert "chat template: the default" in capsys.readouterr().out
     before, after = load(tmp_path / "base"), load(tmp_path / "run")
-    assert torch.equal(before.head.weight[:256], after.head.weight[:256])
+    assert (before.head.weight != after.head.weight).any(1).nonzero().flatten().tolist() == [after.tokenizer.eos_id]
     assert not torch.equal(before.blocks[0].up.weight, after.blocks[0].up.weight)
     assert "Assistant:" in after.tokenizer.chat_template

@@ -81,11 +81,14 @@ def answers(pipeline):
     return [each[0]["generated_text"][-1]["content"] for each in pipeline(asked, do_sample=False, max_new_tokens=20)]
 
 
-def test_the_merged_model_and_the_adapter_give_the_same_answers_in_transformers(tuned, base, tmp_path):
+def test_the_merged_model_and_the_adapter_give_the_same_answers_in_transformers(tuned, base, tmp_path, caplog):
     run("export", "--ckpt_path", tuned, "--output", tmp_path / "merged")
     assert answers(transformers.pipeline("text-generation", str(tmp_path / "merged"))) == list(QUESTIONS.values())
     run("export", "--ckpt_path", tuned, "--output", adapter := tmp_path / "adapter", "--adapter")
-    assert answers(transformers.pipeline("text-generation", str(adapter))) == list(QUESTIONS.values())
+    pipeline = transformers.pipeline("text-generation", str(adapter))
+    assert "The base model has other end tokens" in caplog.text
+    pipeline.model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
+    assert answers(pipeline) == list(QUESTIONS.values())
     adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), adapter)
     assert_close(adapted(ids := torch.arange(9)[None]).logits, load(tuned)(ids), atol=1e-3, rtol=1e-3)
 

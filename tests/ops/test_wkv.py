@@ -68,7 +68,6 @@ def test_wkv4_matches_transformers_over_a_long_window():
 
 @pytest.mark.skipif(missing_compiler(torch.device("cpu")) is not None, reason="no C++ compiler")
 def test_inductor_keeps_the_gradients_of_wkv4(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # trying each vector extension takes a minute
     assert_same_with_gradients(torch.compile(wkv4_whole, fullgraph=True), wkv4_by_definition, wkv4_inputs(9), 1e-5)
 
 

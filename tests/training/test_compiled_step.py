@@ -146,7 +146,6 @@ def test_a_transformers_mixture_compiles_to_the_same_run(compiler):
 
 @pytest.mark.skipif(acceleration.missing_compiler(torch.device("cpu")) is not None, reason="no C++ compiler")
 def test_inductor_itself_passes_the_checks_and_equals_the_plain_run(monkeypatch, caplog):
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # trying each vector extension takes a minute
     settings = {"activation_checkpointing": True, "dropout": 0.1, "bigram_rows": 0}
     model = fit(compile=True, **settings)
     assert "uncompiled" not in caplog.text

@@ -23,6 +23,14 @@ def run_to_head(network: nn.Module, head: nn.Module, ids: Tensor, **options: Any
 
 
 @torch.no_grad()
+def body_feeds_head(network: Any, head: nn.Module, ids: Tensor) -> bool:
+    """Whether the head's input is the output of the model's `base_model`, unchanged."""
+    options = {"use_cache": False, "return_dict": True}
+    states = getattr(network.base_model(input_ids=ids, **options), "last_hidden_state", None)
+    return states is not None and torch.equal(states, run_to_head(network, head, ids, **options)[0])
+
+
+@torch.no_grad()
 def scale_and_cap(network: nn.Module, head: nn.Module | None, ids: Tensor) -> tuple[float, float | None] | None:
     """Find out what the model does to its head's output x. Return (s, c) if the logits are c tanh(s x / c).
 

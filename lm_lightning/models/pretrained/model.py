@@ -13,7 +13,7 @@ from lm_lightning.errors import require
 from lm_lightning.models.base import Features, LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
 from lm_lightning.models.pretrained import compact, router
-from lm_lightning.models.pretrained.head import run_to_head, scale_and_cap
+from lm_lightning.models.pretrained.head import body_feeds_head, run_to_head, scale_and_cap
 from lm_lightning.models.pretrained.network import (
     fresh_model,
     inert,
@@ -49,8 +49,8 @@ class Pretrained(LanguageModel):
         dtype: The type of the weights. For training keep float32, and set the trainer's precision.
         attn_implementation: `sdpa`, `eager`, `flash_attention_2`...; by default, `transformers` chooses.
         trust_remote_code: Run the Python files that come with `name`.
-        new_tokens: Strings to add to the vocabulary, such as `<think>`. LoRA trains their rows, and those of any that
-            the vocabulary has already.
+        new_tokens: Strings to add to the vocabulary, such as `<think>`. One in the form `<|end|>` is special, so it can
+            end a turn. LoRA trains their rows, and those of any that the vocabulary has already.
     """
 
     has_weights = True  # unless they are fresh
@@ -158,6 +158,9 @@ class Pretrained(LanguageModel):
                 part.requires_grad_(True)
 
         self._router_weight, self._balance_windows = router.probe(network, self._probe_ids())
+        self._body_feeds_head = False
+        if found and self._router_weight is None and text is network.config:
+            self._body_feeds_head = body_feeds_head(network, head, self._probe_ids())
 
     def _probe_ids(self) -> Tensor:
         """Two rows that differ in their last token."""
@@ -222,6 +225,8 @@ class Pretrained(LanguageModel):
         if isinstance(self.head, nn.Identity):
             output = self.network(input_ids=ids, **options)
             hidden = output.logits
+        elif self._body_feeds_head and torch.compiler.is_compiling():  # the compiler cannot trace a new hook
+            hidden = (output := self.network.base_model(input_ids=ids, **options)).last_hidden_state
         else:
             hidden, output = run_to_head(self.network, self.head, ids, **options)
         if layout:

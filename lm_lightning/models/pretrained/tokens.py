@@ -14,7 +14,9 @@ def with_tokens(tokenizer: Tokenizer, tokens: list[str], vocab_size: int) -> Tok
     """A copy of the tokenizer in which each string is one token. New ones take the first ids that are free."""
     require(all(token.strip() for token in tokens), "--model.new_tokens has a blank token")
     library = tokenizer.as_transformers
-    library.add_tokens([token for token in tokens if token not in library.get_added_vocab()])
+    for token in tokens:
+        if token not in library.get_added_vocab():
+            library.add_tokens([token], special_tokens=token.startswith("<|") and token.endswith("|>"))
     with TemporaryDirectory() as folder:
         library.save_pretrained(folder)
         extended = load_model_tokenizer(folder, max(vocab_size, len(library)), trust_remote_code=False)
