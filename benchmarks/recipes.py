@@ -21,7 +21,7 @@ from benchmarks.runner import print_header, print_row
 from lm_lightning.__main__ import run
 from lm_lightning.training.hardware import synchronize
 
-SMALL = "--model.width 128 --model.heads 2 --data.tokenizer bpe:2048 --data.reduce_vocab false --data.seq_len 128"
+SMALL = "--model.width 96 --model.heads 3 --data.tokenizer bpe:2048 --data.reduce_vocab false --data.seq_len 128"
 PLAIN = {
     "model.value_embeddings": False,
     "model.residual_scalars": False,
@@ -72,7 +72,7 @@ def step_seconds(variant: str, flags: list[str]) -> float:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--variants", nargs="+", default=list(VARIANTS)[1:], help="names, which + combines")
-    parser.add_argument("--steps", type=int, default=250, help="of the baseline")
+    parser.add_argument("--steps", type=int, default=150, help="of the baseline")
     parser.add_argument("--seeds", type=int, default=3)
     options, flags = parser.parse_known_args(argv)
     names = ["baseline", *options.variants]

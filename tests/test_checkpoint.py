@@ -19,8 +19,9 @@ def altered(tmp_path, **changes):
     return tmp_path / "altered.ckpt"
 
 
-def test_a_run_folder_of_format_1_scores_as_it_did_and_goes_on(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FORMATS / "run-1", tmp_path / "run"))
+@pytest.mark.parametrize("name", ["run-1", "run-2", "run-2-lora"])
+def test_a_stored_run_folder_scores_as_it_did_and_goes_on(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(shutil.copytree(FORMATS / name, tmp_path / "run"))
     before = result(".")
     run("validate", "--ckpt_path", "checkpoints/last.ckpt", "--output", "again/result.json")
     assert result("again")["val/bpb"] == pytest.approx(before["val/bpb"], rel=1e-5)

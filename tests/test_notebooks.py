@@ -19,6 +19,8 @@ def test_a_notebook_is_stored_bare_and_runs_in_an_empty_folder_with_no_network(p
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
+    for cell in notebook.cells:  # tests/comparison has the options that take minutes
+        cell.source = cell.source.replace("10k 20k 40k --tune --probes --seeds 2", "10k --max_tokens 4000 --seeds 1")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")  # the kernel's Python is this one
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 from lm_lightning import UserError
 from lm_lightning.batch import IGNORE
-from lm_lightning.data import Chat
+from lm_lightning.data import Chat, conversations
 from lm_lightning.data.readers.conversations import read_conversations
 from lm_lightning.data.sampling.packing import pack
 from lm_lightning.tokenization.chat import Conversation
 from tests.data.corpora import as_rank
 from tests.finetune.chats import exchange, write_colours, write_rows
-from tests.runs import run
+from tests.runs import ROOT, run
 
 HELLO = exchange("Hi\n\nthere", "Hello")
 
@@ -172,6 +172,12 @@ def test_a_damaged_cache_is_rebuilt_and_a_changed_file_is_refused_on_resume(tmp_
     write_colours(tmp_path / "a.jsonl", 61)
     with pytest.raises(UserError, match="have changed"):
         chat(path, cache_dir=cache).load_state_dict(state)
+
+
+def test_a_stored_cache_file_opens():
+    train = conversations._load(ROOT / "tests/formats/chats_v1.npz").splits["train"]
+    ids, is_scored = train[0]
+    assert len(train) == 7 and bytes(ids[is_scored][:-1].tolist()) == b"green"
 
 
 def test_inspect_marks_the_scored_tokens(colours, capsys):

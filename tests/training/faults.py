@@ -149,6 +149,26 @@ class NoWaiting(L.Callback):
         torch.cuda.set_sync_debug_mode("error" if trainer.global_step in (1, 2) else "default")
 
 
+class WeightTypes(L.Callback):
+    """Prints the type of a weight as the forward pass sees it."""
+
+    def on_train_start(self, trainer, model):
+        model.blocks[0].up.register_forward_pre_hook(
+            lambda layer, _: print(f"computes with {layer.weight.dtype}") if trainer.training else None
+        )
+
+
+class StandInCompiler(L.Callback):
+    """Gives this process the compiler of `compilers.py`."""
+
+    def setup(self, *_, **__):
+        from pytest import MonkeyPatch
+
+        from tests.training.compilers import Compiler
+
+        Compiler(MonkeyPatch())
+
+
 class ScaledHalf(MixedPrecision):
     """float16 with a loss scaler, which Lightning would not choose on a CPU. Its first scale suits tiny batches."""
 

@@ -45,6 +45,21 @@ def test_one_global_batch_is_one_run_however_it_is_divided(tmp_path, story, refe
     assert_agree(Job(watched(tmp_path / "run", story, "--data.batch_size", 2, *extra), ranks).finish(), reference)
 
 
+def test_sharding_at_bf16_gathers_16_bit_weights_and_keeps_32_bit_ones(tmp_path, story, reference):
+    extra = [*FSDP, "--data.batch_size", 2, "--trainer.precision", "bf16-mixed", *plant("WeightTypes")]
+    job = Job(tiny(tmp_path / "run", story, *extra, steps=3), 2)
+    assert column(job.finish(), "train/loss") == pytest.approx(column(reference, "train/loss")[:3], abs=0.05)
+    assert "computes with torch.bfloat16" in job.output and "computes with torch.float32" not in job.output
+    assert {weight.dtype for weight in saved(job.run_dir)["state_dict"].values()} == {torch.float32}
+
+
+def test_compiled_ranks_that_accumulate_give_the_same_run(tmp_path, story, reference):
+    extra = [*DDP, "--data.batch_size", 1, "--global_batch_size", 4, "--model.compile", "reduce-overhead"]
+    job = Job(watched(tmp_path / "run", story, *extra, *plant("StandInCompiler")), 2)
+    assert_agree(job.finish(), reference)
+    assert "with CUDA graphs" in job.output and "uncompiled" not in job.output and "pieces" not in job.output
+
+
 def test_a_run_moves_between_layouts_with_one_command(tmp_path, story, reference):
     arguments = watched(tmp_path / "run", story, "--global_batch_size", 4)
     legs = [(1, ["--data.batch_size", 1], 2), (2, FSDP, 4), (2, [*DDP, "--data.num_workers", 2], 8)]

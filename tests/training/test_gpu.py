@@ -60,6 +60,15 @@ def test_cuda_graphs_give_the_same_run_with_accumulation(tmp_path, story, on_cpu
     assert column(run_dir, "grad_norm") == pytest.approx(column(on_cpu, "grad_norm"), rel=0.05)
 
 
+@pytest.mark.parametrize("name", ["gclm", "gpt", "hybrid", "rwkv4", "rwkv7", "spikewhale"])
+def test_by_default_a_long_run_stays_compiled(story, name):
+    words = ["fit", "--config", f"configs/{name}.yaml", *GPU, "--model.layers", 2, "--data.path", story, "--dry_run"]
+    words += ["--data.tokenizer", "bytes", "--data.seq_len", 64, "--trainer.max_steps", 10**6]
+    job = Job([*words, "--run_dir", story.parent / name])
+    job.finish()
+    assert "with CUDA graphs" in job.output and "uncompiled" not in job.output and "pieces" not in job.output
+
+
 def test_a_gpu_validates_as_the_cpu_does_and_generates(tmp_path, on_cpu, capsys):
     checkpoint = on_cpu / "checkpoints/last.ckpt"
     run("validate", "--ckpt_path", checkpoint, *GPU, "--output", tmp_path / "scores.json")

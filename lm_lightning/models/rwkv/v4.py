@@ -44,9 +44,9 @@ class TimeMix(nn.Module):
         x_k, x_v, x_r = lerps(token_shift(self, x, cache), x, [self.mix[c] for c in "kvr"])
         k, v, r = self.key(x_k), self.value(x_v), self.receptance(x_r)
         decay = self.decay.float().clamp(max=30).exp()  # λ; the clamp avoids infinity, whose gradient is NaN
-        y, state = wkv4(decay, self.bonus, k, v, cache[self].get("state") if cache else None)
-        if cache:
-            cache[self]["state"] = state
+        state = cache[self] if cache else {}
+        before = (state["mean"], state["mass"]) if "mean" in state else None
+        y, (state["mean"], state["mass"]) = wkv4(decay, self.bonus, k, v, before)
         return self.output(r.sigmoid() * y.to(r.dtype))
 
 

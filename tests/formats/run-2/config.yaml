@@ -1,0 +1,122 @@
+seed_everything: 0
+size: null
+run_dir: .
+max_tokens: null
+max_seconds: null
+global_batch_size: null
+val_every: 6
+save_every: null
+save_minutes: 10.0
+keep_checkpoints: 0
+max_skipped_steps: 50
+sample_prompt: null
+sample_tokens: 4
+merge_micro_batches: true
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 3
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lm_lightning.models.GCLM
+  init_args:
+    width: 8
+    layers: 1
+    ffn_width: null
+    local_kernel: 5
+    global_kernel: 4
+    global_every: 2
+    fft_size: null
+    positions: null
+    dropout: 0.0
+    optim:
+      name: muon
+      lr: 0.006
+      betas:
+      - 0.9
+      - 0.95
+      eps: 1.0e-08
+      weight_decay: 0.0
+      decay_groups:
+      - matrix
+      - head
+      lr_multipliers:
+        embedding: 30.0
+      muon_lr: 0.01
+      muon_momentum: 0.9
+      clip: 1.0
+      warmup: 2.0
+      schedule: constant
+      decay_fraction: 0.6
+      min_lr_ratio: 0.0
+      cautious_decay: false
+      muon_momentum_warmup: 0.0
+    compile: auto
+    activation_checkpointing: false
+    init_from: null
+    lora: null
+data:
+  class_path: lm_lightning.data.LocalText
+  init_args:
+    path: story.txt
+    validation_path: null
+    column: null
+    encoding: null
+    reduce_vocab: false
+    template: ''
+    delimiter: ''
+    exclude: null
+    seq_len: 32
+    batch_size: 4
+    num_workers: 1
+    tokenizer: bytes
+    cache_dir: null
+    cache_gb: 20.0
+    insert_separator: after
+    separator_id: null
+    min_chars: 0
+    max_documents: null
+    max_tokens: null
+    shuffle_documents: 10000
+    val_bytes: null
+    stride: null
+    retry_seconds: 300.0
+optimizer: null
+lr_scheduler: null
