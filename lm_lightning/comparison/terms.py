@@ -162,9 +162,8 @@ def _terms(parser: options.Parser, request: Request, later: list[str], label: st
     shared |= {"the text's version": " ".join(each.version[:12] for each in corpus.collections)}
     limits = [f"{tokens:,} tokens"] if tokens else []
     length = " or ".join(limits + ([f"{first.max_seconds:g} seconds"] if first.max_seconds else []))
-    description = (
-        f"{length} a run, in steps of {plan.global_batch} x {plan.seq_len} tokens. Corpus: {corpus.summary()}."
-    )
+    text = "; ".join(corpus.summary().splitlines())
+    description = f"{length} a run, in steps of {plan.global_batch} x {plan.seq_len} tokens. Corpus: {text}."
     if not probe:
         source = Path(request.files[0]).stem
         description += (

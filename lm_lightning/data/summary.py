@@ -47,7 +47,7 @@ def describe(text: CorpusText, orders: Sequence[Order]) -> str:
         lines.append(f"{trained}, {size}" + (f", column {columns}" if columns else ""))
         held_out = [text.held_out("validation")[index], text.held_out("test")[index]]
         held = [
-            f"{each.how}, {_size(each.bytes)} in {_count(each.count, 'document')}" for each in held_out if each.bytes
+            f"{each.how}, {_size(each.bytes)} in {counted(each.count, 'document')}" for each in held_out if each.bytes
         ]
         lines.append(f"held out: {'; '.join(held)}")
         if left_out := _left_out(collection, held_out[0], text.samples[index]):
@@ -147,7 +147,7 @@ def log_passes(names: Sequence[str], positions: Positions) -> None:
     """At the end of a run on a mixture, name the sources that were repeated."""
     for name, position in zip(names, positions, strict=True):
         if len(names) > 1 and position.cursor.passes:
-            log.info(f"{name} was read in full {_count(position.cursor.passes, 'time')}")
+            log.info(f"{name} was read in full {counted(position.cursor.passes, 'time')}")
 
 
 def scored_share(trainer: Trainer | None, split: Split, batches: Callable[[], int]) -> float:
@@ -188,5 +188,5 @@ def _size(size: int) -> str:
     return f"{size / 1e3:,.0f} kB" if size < 10**7 else f"{size / 1e6:,.0f} MB"
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -184,9 +184,10 @@ class Chat(Corpus):
         padding = 1 - len(train.ids) / (windows * self.seq_len)
         origins = {self.template.default: "the default", self.template.own: "the model's own"}
         origin = origins.get(self.template.source, self.template_name or "the checkpoint's")
+        layout = summary.counted(windows, "window") + ", packed" * self.pack
         lines = [
             f"{self.name}, {_size(train)}",
-            f"{windows:,} windows{', packed' * self.pack}, {padding:.1%} padding; chat template: {origin}",
+            f"{layout}, {padding:.1%} padding; chat template: {origin}",
         ]
         for name, split in self.prepared.splits.items():
             if name != "train" and len(split):
@@ -197,7 +198,8 @@ class Chat(Corpus):
 
     def warnings(self) -> Iterator[str]:
         for part, count in self.prepared.rewritten.items():
-            yield f"The chat template has no place for {part}, so in {count:,} conversations that part is plain text."
+            some = summary.counted(count, "conversation")
+            yield f"The chat template has no place for {part}, so in {some} that part is plain text."
         for name, split in self.prepared.splits.items():
             left_out = sum(split.left_out.values())
             if left_out > summary.LOPSIDED * (left_out + len(split)):
@@ -339,7 +341,8 @@ def _read_template(name: str) -> str:
 
 
 def _size(split: Tokenised) -> str:
-    return f"{len(split):,} conversations, {len(split.ids):,} tokens, {split.is_scored.sum():,} of them scored"
+    count = summary.counted(len(split), "conversation")
+    return f"{count}, {len(split.ids):,} tokens, {split.is_scored.sum():,} of them scored"
 
 
 def _reasons(split: Tokenised) -> str:
