@@ -61,6 +61,11 @@ def test_a_users_class_needs_no_code_and_may_override_the_rule(sized, tmp_path):
     )
 
 
+def test_gclm_doubles_the_rules_rates(sized):
+    gclm, gpt = (sized(name, "100k").model.init_args.optim for name in ("gclm", "gpt"))
+    assert (gclm.lr, gclm.muon_lr, gpt.lr, gpt.muon_lr) == (0.016, 0.08, 0.008, 0.04)
+
+
 def test_the_size_overrides_the_config_and_flags_override_the_size(sized):
     small, large = sized("gpt", "100k"), sized("gpt", "10M")
     assert (small.max_tokens, large.max_tokens, small.trainer.max_steps) == (1e6, 1e8, -1)

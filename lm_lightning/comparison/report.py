@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 from lm_lightning import storage
-from lm_lightning.comparison import page, sections, tables
+from lm_lightning.comparison import page, scores, sections, tables
 from lm_lightning.comparison.rounds import Round
 from lm_lightning.comparison.sections import Section
 from lm_lightning.errors import printable
@@ -35,7 +35,7 @@ def write(names: list[str], rounds: list[Round], output: Path) -> None:
         label = each.terms.label
         parts.append(sections.ranking(f"At {label}" if label else "", each.terms.description, standings))
         rows += [row | ({"size": label} if label else {}) for row in parts[-1].rows]
-    parts[0].notes += problems
+    parts[0].notes += problems + scores.mixed_hardware([each for _, standings in ladder for each in standings])
     if rounds[0].tune:
         sheets["sweep"] = sections.sweeps(rounds)
         parts.append(sheets["sweep"])

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
@@ -63,6 +64,11 @@ class Standing:
         """A probe's metrics: its accuracies and its chance."""
         return [key for key in next(iter(self.results.values())) if key.startswith(("val/accuracy", "val/chance"))]
 
+    def devices(self) -> set[str]:
+        """The hardware that its runs used, from the header that each start or resume wrote to the log."""
+        logs = [log for folder in self.folders.values() if (log := folder.path / "log.txt").exists()]
+        return {name for log in logs for name in re.findall(r"(?m)^Device +(.*), precision", log.read_text("utf-8"))}
+
     def loss_by_position(self) -> list[tuple[NDArray, NDArray]]:
         """For each seed, the N and the last value of each `val/position/N`."""
         curves = []
@@ -113,6 +119,13 @@ def rank(entries: list[tuple[Entrant, list[RunFolder]]]) -> list[Standing]:
     for standing in standings[1:]:
         standing.gap = paired_gap(standing.by_seed, standings[0].by_seed)
     return standings
+
+
+def mixed_hardware(standings: list[Standing]) -> list[str]:
+    """A note, if the comparison was continued on another machine."""
+    devices = sorted({name for standing in standings for name in standing.devices()})
+    note = f"The runs used different hardware ({'; '.join(devices)}), so their times and speeds cannot be compared."
+    return [note] if len(devices) > 1 else []
 
 
 def findings(standings: list[Standing]) -> list[str]:

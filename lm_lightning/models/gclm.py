@@ -144,6 +144,11 @@ class GCLM(LanguageModel):
     def parameter_group(self, name: str, parameter: nn.Parameter) -> str:
         return "kernel" if name.endswith(".kernel") else super().parameter_group(name, parameter)
 
+    @classmethod
+    def rates_at(cls, settings: dict[str, Any], size: int, rates: dict[str, float]) -> dict[str, float]:
+        """For `--size`: with Muon, GCLM's best rates are about twice those of the other architectures."""
+        return {name: 2 * rate for name, rate in rates.items()} if "muon_lr" in rates else {}
+
     def mixing_flops(self, seq_len: int) -> float:
         """The FFTs, minus the direct convolution that the base class counts for the global kernels' weights."""
         kernels = [block.global_conv.kernel for block in self.blocks if isinstance(block.global_conv, GlobalConv)]

@@ -109,7 +109,11 @@ def world_size(options: dict[str, Any]) -> int:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type.upper()
+    if device.type != "cpu":
+        return device.type.upper()
+    model = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name")  # torch 2.9 cannot tell
+    threads = torch.get_num_threads()
+    return f"CPU ({f'{model}, ' if model else ''}{threads} thread{'s' * (threads != 1)})"
 
 
 def peak_flops(name: str, precision: str) -> float | None:

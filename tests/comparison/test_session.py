@@ -59,6 +59,12 @@ def test_real_processes_see_the_same_windows_across_a_stop_and_report_their_own_
     assert "are those of a, for every config" in shown and "One seed cannot tell" in shown
     assert Path("out/report.html").read_text("utf-8").count("<pre><b>The</b>") == 2
 
+    assert "different hardware" not in shown
+    log = Path("out/runs/b-seed0/log.txt")
+    log.write_text(log.read_text("utf-8").replace("CPU (", "Another CPU ("), "utf-8")
+    run(command)
+    assert "different hardware (Another CPU (" in " ".join(capsys.readouterr().out.split())
+
 
 def test_finished_runs_are_kept_when_seeds_are_added_and_other_settings_are_refused(started):
     run([*BOTH, "--with", "watch.yaml"])
