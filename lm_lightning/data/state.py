@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lm_lightning.data.sampling.order import Cursor, Position
-from lm_lightning.data.sampling.windows import Positions
+from lm_lightning.data.sampling.windows import NumberedWindows, Positions
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.store.cache import digest
 from lm_lightning.data.text import CorpusText
@@ -29,7 +29,12 @@ def settings_of(corpus: Any) -> dict[str, Any]:
     settings = {"tokenizer": corpus.tokenizer.fingerprint, "separator": markers.separator, "bos": markers.bos}
     names = ["seed", "seq_len", "insert_separator", "min_chars", "max_documents", "max_tokens"]
     names += ["shuffle_documents", "val_bytes", "shares"]
-    return settings | {name: getattr(corpus, name) for name in names}
+    settings |= {name: getattr(corpus, name) for name in names}
+    windows = None if corpus.text.names else corpus.training_windows()  # with no text to compare, windows stand in
+    if isinstance(windows, NumberedWindows) and windows.compared:
+        first = map(windows.window, range(windows.compared))
+        settings["content"] = digest([[each["inputs"].tolist(), each["targets"].tolist()] for each in first])
+    return settings
 
 
 def selection(collection: Collection) -> str:
@@ -75,7 +80,7 @@ def load(state: dict[str, Any], text: CorpusText, settings: Callable[[], dict[st
         require(same, f"The config, split, revision, column or filter of {where} has changed: {ADVICE}")
     for name, value in settings().items():
         was = state["settings"].get(name)
-        change = "" if name == "tokenizer" else f" ({was} then, {value} now)"
+        change = "" if name in ("tokenizer", "content") else f" ({was} then, {value} now)"
         require(was == value, f"The data's {name} is not what the run was started with{change}: {ADVICE}")
     text.names = names  # the metrics keep their keys when a folder is renamed
     return tuple(Position(Cursor(**each["cursor"]), each["used"], each["windows"]) for each in state["sources"])

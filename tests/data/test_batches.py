@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lm_lightning import UserError
 from lm_lightning.batch import IGNORE
 from lm_lightning.data import Corpus, LocalText, NumberedWindows
 from lm_lightning.data.markers import Markers
@@ -258,3 +259,11 @@ def test_a_corpus_of_numbered_windows_is_dealt_to_ranks_resumed_and_scored(tmp_p
     assert [row[0] for row in model.rows] == list(range(2 * 4 + 6))
     assert trainer().validate(model, corpus, verbose=False) == [{"targets": 7 * 4}]
     assert (corpus.summary(), corpus.train_windows, corpus.report("validation")["xz_bpb"]) == ("counting", None, None)
+
+
+def test_a_resume_on_other_numbered_windows_is_refused():
+    state, edited = Counting().state_dict(), Counting()
+    edited.load_state_dict(state)
+    edited.window = lambda number: Counting().window(number + (number == 7))
+    with pytest.raises(UserError, match="content is not what the run was started with"):
+        edited.load_state_dict(state)

@@ -156,7 +156,7 @@ class Chat(Corpus):
             passes, index = divmod(number, len(windows))
             return windows[_order(seed, passes, len(windows))[index]]
 
-        return NumberedWindows(window, len(windows))
+        return NumberedWindows(window, len(windows), compared=0)  # `load_state_dict` compares all of them
 
     def scoring_windows(self, split: Split) -> "_Windows":
         return self._windows(split, 0)

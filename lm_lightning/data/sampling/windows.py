@@ -46,10 +46,12 @@ class NumberedWindows(Windows):
         window: Gives window number j, for any j from 0 up, and always the same one. A window is a dict of NumPy
             arrays with `inputs`, `targets` and any other field of a batch.
         per_pass: The windows in one pass, for budgets that count epochs.
+        compared: How many of the first windows a resume compares with those that the run started on.
     """
 
     window: Callable[[int], Arrays]
     per_pass: int | None = None
+    compared: int = 8
 
     def batches(self, start: Positions, total: int, rows: slice, stop: Event) -> Iterator[tuple[Arrays, Positions]]:
         done = start[0].windows  # the first source's position counts all windows

@@ -52,6 +52,8 @@ class Source:
     exclude: list | str | None = None
 
     def __post_init__(self) -> None:
+        is_path = isinstance(self.path, str | os.PathLike)
+        require(is_path, f"a Source is a path or a Hub id, not a {type(self.path).__name__}: write the text to a file")
         self.path = os.fspath(self.path)
         require(0 < self.weight < math.inf, f"the weight of {self.path} must be above 0, not {self.weight}")
         self.options  # noqa: B018 (checks the options)
