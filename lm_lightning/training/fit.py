@@ -170,7 +170,8 @@ class Run:
         elif results["step"] < (self.model.total_steps or self.plan.steps):
             console.show(Stopped="before the end of the budget, by --trainer.max_time or by a callback")
         took = tqdm.format_interval(results["perf/train_seconds"])
-        tokens = console.short(results.get("train/tokens", 0)) + " scored" * self.corpus.has_prompts
+        scored = results.get("train/tokens", 0)  # on conversations and probes, far fewer than were read
+        tokens = console.short(scored) + " scored" * (scored < 0.9 * results["step"] * self.plan.step_tokens)
         trained = f"{results['step']:,} steps, {tokens} tokens in {took}"
         trained += f" ({console.short(results['perf/tokens_per_s'])} tokens/s)"
         if compiling := results.get("perf/compile_seconds"):
