@@ -22,24 +22,10 @@ from lm_lightning.__main__ import run
 from lm_lightning.training.hardware import synchronize
 
 SMALL = "--model.width 96 --model.heads 3 --data.tokenizer bpe:2048 --data.reduce_vocab false --data.seq_len 128"
-PLAIN = {
-    "model.value_embeddings": False,
-    "model.residual_scalars": False,
-    "model.optim.muon_momentum_warmup": 0,
-    "model.optim.weight_decay": 0,
-    "model.optim.cautious_decay": False,
-    "model.optim.decay_groups": ["matrix"],
-    "model.optim.lr_multipliers": {"embedding": 30},
-}
-VALUES = {"model.value_embeddings": True}
-SCALARS = {"model.residual_scalars": True, "model.optim.lr_multipliers": {"embedding": 30, "shortcut": 30}}
 VARIANTS: dict[str, dict[str, Any]] = {
     "baseline": {},
-    "values": VALUES,
-    "scalars": SCALARS,
-    "momentum": {"model.optim.muon_momentum_warmup": 0.2},
-    "decay": {"model.optim.weight_decay": 0.1},
-    "cautious": {"model.optim.weight_decay": 0.2, "model.optim.cautious_decay": True},
+    "values": {"model.value_embeddings": True},
+    "decay": {"model.optim.weight_decay": 0.1, "model.optim.decay_groups": ["matrix"]},
 }
 
 
@@ -54,7 +40,7 @@ class StepClock(L.Callback):
 
 
 def fit(variant: str, steps: int, flags: list[str]) -> dict[str, float]:
-    changes = PLAIN | {key: value for name in variant.split("+") for key, value in VARIANTS[name].items()}
+    changes = {key: value for name in variant.split("+") for key, value in VARIANTS[name].items()}
     words = ["--config", "configs/gpt.yaml", *SMALL.split(), "--data.batch_size", "16"]
     words += [f"--{name}={json.dumps(value)}" for name, value in changes.items()]
     words += ["--trainer.max_steps", str(steps), "--val_every", "null", "--sample_tokens", "0"]

@@ -8,14 +8,13 @@ model:
     heads: 6
     logit_softcap: 15
     value_embeddings: true
-    residual_scalars: true
     optim:
       name: muon
       lr: 0.008
       betas: [0.8, 0.95]
       muon_lr: 0.02
       muon_momentum: 0.95
-      lr_multipliers: {embedding: 30, shortcut: 60}
+      lr_multipliers: {embedding: 30}
       weight_decay: 0.0
       warmup: 40
       schedule: wsd

@@ -2,12 +2,11 @@
 
 It differs from Llama in four ways: QK-norm, a squared ReLU by default, output projections that start at zero, and
 rotary pairs of adjacent entries. One linear layer computes queries, keys and values, and one both inputs of SwiGLU.
-Value embeddings and residual scalars are options, in the form that nanochat takes from modded-nanogpt.
+Value embeddings are an option, in the form that nanochat takes from modded-nanogpt.
 """
 
 from typing import Any, Literal
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,7 +15,6 @@ from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
 from lm_lightning.models.layers import FeedForward, RMSNorm, rotary_at, rotate
 from lm_lightning.models.layers.attention import attention_mask, causal_attention, with_past_keys
-from lm_lightning.ops.norm import rms_norm
 
 
 class ValueEmbedding(nn.Module):
@@ -32,18 +30,6 @@ class ValueEmbedding(nn.Module):
     def forward(self, x: Tensor, ids: Tensor) -> Tensor:
         gates = 3 * self.gate(x[..., : self.gate.in_features]).sigmoid()  # (batch, time, heads)
         return gates[..., None] * self.table(ids).unflatten(-1, (gates.shape[-1], -1))
-
-
-class ResidualScalars(nn.Module):
-    """keep * x + shortcut * x_0, where x_0 is the normalised embedding. `depth` runs from 0 to 1 over the blocks."""
-
-    def __init__(self, depth: float) -> None:
-        super().__init__()
-        self.keep = nn.Parameter(torch.full((1,), 1.15 - 0.1 * depth))
-        self.shortcut = nn.Parameter(torch.full((1,), 0.2 - 0.15 * depth))
-
-    def forward(self, x: Tensor, first: Tensor) -> Tensor:
-        return self.keep * x + self.shortcut * first
 
 
 class Attention(nn.Module):
@@ -118,8 +104,6 @@ class GPT(LanguageModel):
         logit_softcap: If given as c, the logits become c tanh(logits / c).
         dropout: Dropout on the embedding and on each residual branch.
         value_embeddings: Give every second block, the last included, an embedding table for its values.
-        residual_scalars: Before each block, mix the residual stream with the embedding, by two learned scalars. The
-            embedding's scalars form the group `shortcut`, which wants about 30 times the learning rate.
     """
 
     uses_cache = True
@@ -142,7 +126,6 @@ class GPT(LanguageModel):
         logit_softcap: float | None = None,
         dropout: float = 0.0,
         value_embeddings: bool = False,
-        residual_scalars: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(vocab_size, seq_len, **kwargs)
@@ -182,21 +165,15 @@ class GPT(LanguageModel):
         if value_embeddings:
             for block in list(self.blocks)[::-2]:
                 block.attention.value_embedding = ValueEmbedding(vocab_size, width, kv_heads, head_dim)  # type: ignore[union-attr]
-        depths = [layer / max(1, layers - 1) for layer in range(layers)] if residual_scalars else []
-        self.scalars = nn.ModuleList(map(ResidualScalars, depths))
 
     def hidden(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Tensor:
         x = self.embedding(ids)
         x = self.dropout(x if self.bigram is None else x + self.bigram(ids, cache, documents))
         rotary = rotary_at(token_positions(ids, cache, documents), self.head_dim, self.rope_theta)
         mask = attention_mask(ids, cache, documents)
-        first = rms_norm(x) if self.scalars else None
-        for layer, block in enumerate(self.blocks):
-            x = block(self.scalars[layer](x, first) if self.scalars else x, rotary, mask, cache, ids)
+        for block in self.blocks:
+            x = block(x, rotary, mask, cache, ids)
         return self.norm(x)
-
-    def parameter_group(self, name: str, parameter: nn.Parameter) -> str:
-        return "shortcut" if name.endswith(".shortcut") else super().parameter_group(name, parameter)
 
     def mixing_flops(self, seq_len: int) -> float:
         """Attention's two matmuls. On average a token attends to half of the window."""

@@ -31,7 +31,6 @@ def build_optimizer(
         group = {"params": parameters, "name": name, "lr": lr, "peak_lr": lr, "weight_decay": decay}
         if muon:
             group |= {"momentum": settings.muon_momentum, "transposed": [p in transposed for p in parameters]}
-            group["cautious"] = settings.cautious_decay
         param_groups.append(group)
 
     betas = (settings.betas[0], settings.betas[1])

@@ -70,7 +70,7 @@ class Stack(NamedTuple):
     gain: float  # on the learning rate: larger for a matrix with more outputs than inputs
 
 
-def muon_update(stacks: list[Stack], rates: Tensor, failed: Tensor, decays: str | None, in_shares: bool) -> None:
+def muon_update(stacks: list[Stack], rates: Tensor, failed: Tensor, decays: bool, in_shares: bool) -> None:
     """Take a step unless `failed` is 1. `rates` holds the learning rate, the momentum and the weight decay.
 
     They are a tensor so that a compiled update is not compiled again when they change.
@@ -94,8 +94,7 @@ def muon_update(stacks: list[Stack], rates: Tensor, failed: Tensor, decays: str 
             updates = torch.stack([local(shard_like(update, first)) for update in updates])
         steps = updates.float() * stack.gain
         if decays:
-            current = torch.stack(weights)
-            steps += decay * (current * (current * steps >= 0) if decays == "cautious" else current)
+            steps += decay * torch.stack(weights)
         torch._foreach_sub_(weights, steps.mul_(lr * active).to(first.dtype).unbind())
 
 
@@ -129,7 +128,7 @@ class Muon(torch.optim.AdamW):
         rates = torch.tensor([float(group[name]) for name in ("lr", "momentum", "weight_decay")], dtype=torch.float32)
         # A fused optimiser skips its step when the tensor `found_inf` is 1, which needs no sync with the host.
         failed = self.found_inf if hasattr(self, "found_inf") else torch.zeros((), device=device)
-        decays = ("cautious" if group.get("cautious") else "plain") if group["weight_decay"] else None
+        decays = bool(group["weight_decay"])
         with torch.autocast(device.type, enabled=False):
             self.update(stacks, rates.to(device, non_blocking=True), failed, decays, self.in_shares)
 

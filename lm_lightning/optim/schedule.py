@@ -33,10 +33,6 @@ class Schedule(LRScheduler):
 
     def get_lr(self) -> list[Any]:
         self.factor = lr_factor(self.settings, self.last_epoch, self.total_steps())
-        if rising := self.settings.muon_momentum_warmup * self.total_steps():
-            for group in self.optimizer.param_groups:
-                if "momentum" in group:
-                    group["momentum"] = max(0, self.settings.muon_momentum - 0.1 * max(0, 1 - self.last_epoch / rising))
         return [group["peak_lr"] * self.factor for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:

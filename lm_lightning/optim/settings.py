@@ -28,8 +28,6 @@ class OptimSettings:
         schedule: The rate after warm-up. `wsd` holds it, then lowers it linearly over the last `decay_fraction`.
         decay_fraction: The part of the run over which `wsd` decays.
         min_lr_ratio: The final rate, as a fraction of the peak.
-        cautious_decay: Decay a weight of Muon's only where the update also moves it towards zero.
-        muon_momentum_warmup: The fraction of the run over which Muon's momentum rises from 0.1 below its value.
     """
 
     name: Literal["adamw", "adamw8bit", "muon"] = "adamw"
@@ -46,15 +44,13 @@ class OptimSettings:
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     decay_fraction: float = 0.4
     min_lr_ratio: float = 0.0
-    cautious_decay: bool = False
-    muon_momentum_warmup: float = 0.0
 
     def __post_init__(self) -> None:
         require_positive(**{f"optim.{name}": getattr(self, name) for name in ("lr", "muon_lr", "clip", "eps")})
         for name in ("weight_decay", "warmup"):
             require(getattr(self, name) >= 0, f"optim.{name} cannot be negative")
         require(min(self.lr_multipliers.values(), default=0) >= 0, "optim.lr_multipliers cannot be negative")
-        for name in ("decay_fraction", "min_lr_ratio", "muon_momentum", "muon_momentum_warmup"):
+        for name in ("decay_fraction", "min_lr_ratio", "muon_momentum"):
             require(0 <= getattr(self, name) <= 1, f"optim.{name} must be from 0 to 1, not {getattr(self, name)}")
         require(all(0 <= beta < 1 for beta in self.betas), f"optim.betas must be from 0 to below 1, not {self.betas}")
         require(self.name in ("adamw", "adamw8bit", "muon"), f"optim.name {self.name!r} is not an optimiser")

@@ -111,11 +111,10 @@ def test_impossible_sizes_are_refused_by_name(settings):
         tiny("GPT", **settings)
 
 
-def test_value_embeddings_and_residual_scalars_follow_their_equations():
-    model = randomised(tiny("GPT", layers=3, bigram_rows=0, value_embeddings=True, residual_scalars=True))
+def test_value_embeddings_follow_their_equation():
+    model = randomised(tiny("GPT", layers=3, bigram_rows=0, value_embeddings=True))
     plain = tiny("GPT", layers=3, bigram_rows=0)
     plain.load_state_dict(model.state_dict(), strict=False)
-    first = torch.nn.functional.rms_norm(model.embedding(IDS), [32])
     assert [block.attention.value_embedding is not None for block in model.blocks] == [True, False, True]
 
     def add_values(own):
@@ -125,13 +124,8 @@ def test_value_embeddings_and_residual_scalars_follow_their_equations():
 
         return hook
 
-    for block, own, scalars in zip(plain.blocks, model.blocks, model.scalars, strict=True):
-        block.register_forward_pre_hook(lambda _, args, s=scalars: (s.keep * args[0] + s.shortcut * first, *args[1:]))
+    for block, own in zip(plain.blocks, model.blocks, strict=True):
         if own.attention.value_embedding is not None:
             block.attention.qkv.register_forward_hook(add_values(own.attention.value_embedding))
     assert_close(model(IDS), plain(IDS), atol=1e-4, rtol=1e-4)
-    assert [
-        name
-        for name, status, _ in run_checks(tiny("GPT", value_embeddings=True, residual_scalars=True))
-        if status != "pass"
-    ] == []
+    assert [name for name, status, _ in run_checks(tiny("GPT", value_embeddings=True)) if status != "pass"] == []

@@ -9,7 +9,7 @@ from lm_lightning.models import GCLM
 from lm_lightning.optim import OptimSettings
 from lm_lightning.optim.build import build_optimizer
 from lm_lightning.optim.muon import orthogonalize
-from lm_lightning.optim.schedule import Schedule, lr_factor
+from lm_lightning.optim.schedule import lr_factor
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (16, 64), (64, 16), (16, 20)])
@@ -85,27 +85,3 @@ def test_schedules(warmup, schedule, at_4_6_8_10):
     settings = OptimSettings(warmup=warmup, schedule=schedule, min_lr_ratio=0.2)
     factors = [lr_factor(settings, step, 10) for step in (0, 1, 4, 6, 8, 10)]
     assert factors == pytest.approx([0.5, 1, *at_4_6_8_10], abs=1e-4)
-
-
-def test_cautious_decay_shrinks_only_the_weights_that_the_update_also_shrinks():
-    torch.manual_seed(0)
-    start, grad, moved = torch.randn(8, 8), torch.randn(8, 8), []
-    for decay in (0, 0.5):
-        weight = nn.Parameter(start.clone())
-        weight.grad = grad.clone()
-        build_optimizer({"matrix": [weight]}, OptimSettings("muon", weight_decay=decay, cautious_decay=True)).step()
-        moved.append(weight.detach() - start)
-    shrinks = moved[0] * start < 0
-    assert 10 < shrinks.sum() < 54
-    torch.testing.assert_close(moved[1], moved[0] - 0.02 * 0.5 * start * shrinks)
-
-
-def test_muons_momentum_warms_up():
-    settings, found = OptimSettings("muon", muon_momentum_warmup=0.4), []
-    optimizer = build_optimizer({"matrix": [nn.Parameter(torch.ones(2, 2))]}, settings)
-    schedule = Schedule(optimizer, settings, lambda: 10)
-    for _ in range(6):
-        found.append(optimizer.param_groups[0]["momentum"])
-        optimizer.step()
-        schedule.step()
-    assert found == pytest.approx([0.85, 0.875, 0.9, 0.925, 0.95, 0.95])

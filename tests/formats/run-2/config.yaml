@@ -86,8 +86,6 @@ model:
       schedule: constant
       decay_fraction: 0.6
       min_lr_ratio: 0.0
-      cautious_decay: false
-      muon_momentum_warmup: 0.0
     compile: auto
     activation_checkpointing: false
     init_from: null
