@@ -30,20 +30,22 @@ TRL = {
     "trl-batched": {"per_device_train_batch_size": EXAMPLES_PER_STEP},
     "trl-packed": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": WINDOWS_PER_STEP, "packing": True},
 }
+OURS = {"ours": {}, "ours-checkpointing": {"model.activation_checkpointing": True}}
+NAMES = [*TRL, *OURS]
 
 
-def ours(folder: Path, model: str, on_gpu: bool) -> tuple[float, int, Any]:
+def ours(folder: Path, model: str, on_gpu: bool, name: str) -> tuple[float, int, Any]:
     """Return the seconds of training, the peak memory, and the tuned `transformers` model."""
     import lm_lightning
     from lm_lightning.__main__ import run
 
     options = {"model.name": model, "model.lora.rank": RANK, "model.optim.lr": LR, "data.seq_len": WINDOW}
     options |= {"data.path": folder / "train.jsonl", "data.validation_path": folder / "one.jsonl"}
-    options |= {"data.cache_dir": folder / "cache", "run_dir": folder / "ours", "sample_tokens": 0}
+    options |= {"data.cache_dir": folder / "cache", "run_dir": folder / name, "sample_tokens": 0} | OURS[name]
     options |= {"trainer.max_epochs": 1, "global_batch_size": WINDOWS_PER_STEP, "trainer.devices": 1}
-    run(["fit", "--config", "configs/finetune.yaml", *(f"--{name}={value}" for name, value in options.items())])
-    seconds = json.loads((folder / "ours/result.json").read_text())["perf/train_seconds"]
-    return seconds, peak_memory(on_gpu), lm_lightning.load(folder / "ours").network
+    run(["fit", "--config", "configs/finetune.yaml", *(f"--{key}={value}" for key, value in options.items())])
+    seconds = json.loads((folder / name / "result.json").read_text())["perf/train_seconds"]
+    return seconds, peak_memory(on_gpu), lm_lightning.load(folder / name).network
 
 
 def trl(folder: Path, model: str, on_gpu: bool, name: str) -> tuple[float, int, Any]:
@@ -100,7 +102,7 @@ def work(name: str, folder: Path, model: str) -> None:
     import torch
 
     on_gpu = torch.cuda.is_available()
-    seconds, peak, network = ours(folder, model, on_gpu) if name == "ours" else trl(folder, model, on_gpu, name)
+    seconds, peak, network = (ours if name in OURS else trl)(folder, model, on_gpu, name)
     result = {"seconds": seconds, "peak": peak, "whole": time.perf_counter() - started, "cpu": time.process_time()}
     result["loss"] = held_out_loss(network, model, folder / "held_out.jsonl")
     (folder / f"{name}.json").write_text(json.dumps(result))
@@ -109,7 +111,7 @@ def work(name: str, folder: Path, model: str) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"of {', '.join(TRL)} and ours; default: the first two and ours"
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; default: the first two and ours"
     )
     parser.add_argument("--path", type=Path, help="GSM8K's train.jsonl; default: the one in $LM_LIGHTNING_TEST_DATA")
     parser.add_argument("--model", default=MODEL)
@@ -117,9 +119,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--held_out", type=int, default=32)
     parser.add_argument("--work_in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
-    names = options.names or [*list(TRL)[:2], "ours"]
-    if unknown := set(names) - {*TRL, "ours"}:
-        parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(TRL)} and ours")
+    names = options.names or [*NAMES[:2], *OURS]
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(NAMES)}")
     if options.work_in:
         work(names[0], options.work_in, options.model)
         return

@@ -3,13 +3,15 @@
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lm_lightning.errors import UserError, require, require_fraction, require_positive
 from lm_lightning.ops import frozen
+from lm_lightning.ops.modes import is_eager_cpu_training
 from lm_lightning.tokenization.chat import ChatTemplate
 
 TRAINED_TOKENS = "lora_tokens"
@@ -105,6 +107,9 @@ class Adapters:
                 parameter.data = parameter.data.float()  # in 16 bits, most updates would be rounded away
         for layer in self.layers if settings.base else ():
             frozen.compress(layer, str(settings.base))
+        for layer in map(root.get_submodule, layers):
+            if type(layer) is peft.tuners.lora.Linear:
+                layer.forward = partial(_adapted_forward, layer)  # type: ignore[method-assign]
         model.register_buffer(TRAINED_TOKENS, torch.tensor(tokens, dtype=torch.long, device=model.device))
         model.train(model.training)  # the new modules start in training mode
 
@@ -116,6 +121,16 @@ class Adapters:
         delattr(self.model, TRAINED_TOKENS)
         self.model.requires_grad_(True)
         self.model.adapters = self.model.lora = self.model.hparams["lora"] = None
+
+
+def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
+    """What `peft` computes, with two fewer temporary tensors. On a CPU those cost time, and fragment the heap."""
+    if not is_eager_cpu_training(x) or layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
+        return type(layer).forward(layer, x)
+    down, up = layer.lora_A["default"], layer.lora_B["default"]
+    result = layer.base_layer(x)
+    update = up(down(layer.lora_dropout["default"](x.to(down.weight.dtype))) * layer.scaling["default"])
+    return update.add_(result).to(result.dtype)
 
 
 @torch.no_grad()

@@ -95,6 +95,7 @@ class Run:
                 plan.merge(self.merged)
                 log.info(f"Using micro-batches of {plan.batch_size}: smaller ones would leave the GPU idle.")
         plan.apply(trainer, self.corpus)
+        hardware.return_freed_memory()
         if memory or self.model.acceleration.compile not in ("auto", False):
             hardware.keep_compiler_cache(self.corpus.cache.folder / "compiler")
 

@@ -63,6 +63,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, -1)
 
 
+def return_freed_memory() -> None:
+    """Give free pages back to the kernel. glibc never lets training reuse what the threads that load weights freed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def warn_of_unusable_gpu() -> None:
     """Call when a run has fallen back to the CPU. Say so if the machine has an NVIDIA driver that torch cannot use."""
     if not shutil.which("nvidia-smi") or "CUDA_VISIBLE_DEVICES" in os.environ or torch.cuda.is_available():
@@ -111,8 +117,8 @@ def device_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     if device.type != "cpu":
         return device.type.upper()
-    model = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name")  # torch 2.9 cannot tell
-    threads = torch.get_num_threads()
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.9 cannot tell
+    model, threads = capabilities.get("cpu_name"), torch.get_num_threads()
     return f"CPU ({f'{model}, ' if model else ''}{threads} thread{'s' * (threads != 1)})"
 
 

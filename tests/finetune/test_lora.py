@@ -56,6 +56,26 @@ def test_a_compressed_base_is_smaller_and_has_the_gradients_of_its_own_merged_we
     assert_close(found, torch.autograd.grad(model(IDS).sin().sum(), model.embedding.weight), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_training_on_a_cpu_gives_the_outputs_and_gradients_of_pefts_own_layers(dtype):
+    model = lively("GPT", lora={"rank": 2, "alpha": 8, "dropout": 0.2}).to(dtype).train()
+    model.adapt()
+    for parameter in trainable(model).values():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+
+    def step():
+        torch.manual_seed(0)
+        logits = model(IDS)
+        return logits, *torch.autograd.grad(logits.sin().sum(), list(trainable(model).values()))
+
+    found = step()
+    adapted = [module for module in model.modules() if hasattr(module, "lora_A")]
+    assert adapted
+    for layer in adapted:
+        del layer.forward
+    assert_close(found, step())
+
+
 def test_an_unknown_target_is_refused_with_the_known_ones():
     with pytest.raises(UserError, match=r"no layer q_proj, only .*qkv"):
         lively("GPT", lora={"targets": ["q_proj"]}).adapt()
