@@ -38,6 +38,8 @@ def causal_fft_conv(x: Tensor, kernel: Tensor, fft_size: int) -> Tensor:
     hop = size - overlap
     with torch.autocast(x.device.type, enabled=False):
         blocks = F.pad(x.float().mT, (overlap, -time % hop)).unfold(2, size, hop)  # (batch, channels, blocks, size)
-        spectra = torch.fft.rfft(blocks) * torch.fft.rfft(kernel.float(), size)[:, None]
-        y = torch.fft.irfft(spectra, size)[..., overlap:]  # the first `overlap` outputs of a block have wrapped round
+        # The fifth axis avoids a fault of Inductor. Near a conv2d, it copies a saved 4-D spectrum into channels-last
+        # order and drops its conjugation, which makes the kernel's gradient wrong.
+        spectra = torch.fft.rfft(blocks[None]) * torch.fft.rfft(kernel.float(), size)[:, None]
+        y = torch.fft.irfft(spectra, size)[0, ..., overlap:]  # a block's first `overlap` outputs have wrapped round
     return y.flatten(2)[..., :time].mT.to(x.dtype)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from lm_lightning.models.acceleration import missing_compiler
 from lm_lightning.ops.conv import causal_conv, causal_fft_conv
 
 
@@ -38,3 +39,17 @@ def test_bfloat16_input_of_odd_length_is_convolved_in_float32():
     torch.manual_seed(0)
     x, kernel = torch.randn(2, 33, 3).bfloat16(), torch.randn(3, 8).bfloat16()
     torch.testing.assert_close(causal_fft_conv(x, kernel, 16), direct(x.float(), kernel.float()).bfloat16())
+
+
+@pytest.mark.skipif(missing_compiler(torch.device("cpu")) is not None, reason="no C++ compiler")
+def test_inductor_keeps_the_long_kernels_gradient_between_two_short_convolutions():
+    torch.manual_seed(0)
+    x, short, long = (torch.randn(shape, requires_grad=True) for shape in ((2, 24, 8), (8, 3), (8, 6)))
+
+    def gradients(function):
+        return torch.autograd.grad(function().sin().sum(), (x, short, long))
+
+    def layers():
+        return causal_conv(causal_fft_conv(causal_conv(x, short) / 4, long, 16), short)
+
+    torch.testing.assert_close(gradients(torch.compile(layers, fullgraph=True)), gradients(layers), rtol=0, atol=1e-3)
