@@ -1,11 +1,11 @@
 import json
 import os
 
-import httpx2 as httpx
 import huggingface_hub as hub
 import pytest
 import torch
 import transformers
+from huggingface_hub.utils import httpx
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.testing import assert_close
