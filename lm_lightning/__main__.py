@@ -4,7 +4,6 @@ import atexit
 import errno
 import gc
 import importlib
-import io
 import logging
 import os
 import sys
@@ -44,7 +43,7 @@ def run(argv: list[str]) -> None:
 def main() -> None:
     sys.path.append(str(Path.cwd()))  # `python -m` finds a user's own module there; the console script should too
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # an encoding such as cp1252 cannot hold every sample
+        if hasattr(stream, "reconfigure"):  # an encoding such as cp1252 cannot hold every sample
             stream.reconfigure(errors="backslashreplace")
     _show_notices()
     try:

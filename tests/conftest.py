@@ -1,3 +1,4 @@
+import inspect
 import logging
 import os
 from importlib import import_module
@@ -40,3 +41,12 @@ def story(tmp_path_factory):
     from tests.runs import write_corpus
 
     return write_corpus(tmp_path_factory.mktemp("story"))
+
+
+@pytest.fixture
+def qwen_without_fla(monkeypatch):
+    """If fla is installed, transformers 5.17 calls its GPU kernels even on a CPU."""
+    for family in ("qwen3_5", "qwen3_next"):
+        module = import_module(f"transformers.models.{family}.modeling_{family}")
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))

@@ -34,7 +34,10 @@ def shard_like(tensor: Tensor, other: Any) -> Tensor:
 
 def scale_and_clip(grads: list[Tensor], tokens: Tensor | None, weight: int, clip: float | None) -> Tensor:
     """Multiply the gradients by weight / tokens and clip them, in one pass. Return their norm before clipping."""
-    norm = whole(torch.nn.utils.get_total_norm(grads))
+    if torch.compiler.is_compiling():  # torch 2.9 cannot trace `get_total_norm`
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
+    else:
+        norm = whole(torch.nn.utils.get_total_norm(grads))
     scale = norm.new_ones((), dtype=torch.float32)
     if tokens is not None:
         scale = (weight / tokens.clamp(min=1)).float().to(norm.device)

@@ -35,8 +35,9 @@ PEAK_TFLOPS = {
 
 def configure_allocator() -> None:
     """Call before the first CUDA allocation. Expandable segments lessen fragmentation; Windows has none."""
-    if sys.platform != "win32" and "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    names = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}  # torch 2.9 obeys the second, but warns without the first
+    if sys.platform != "win32" and names.isdisjoint(os.environ):
+        os.environ.update(dict.fromkeys(names, "expandable_segments:True"))
 
 
 def keep_compiler_cache(folder: Path) -> None:

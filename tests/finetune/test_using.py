@@ -85,10 +85,10 @@ def test_the_merged_model_and_the_adapter_give_the_same_answers_in_transformers(
     run("export", "--ckpt_path", tuned, "--output", tmp_path / "merged")
     assert answers(transformers.pipeline("text-generation", str(tmp_path / "merged"))) == list(QUESTIONS.values())
     run("export", "--ckpt_path", tuned, "--output", adapter := tmp_path / "adapter", "--adapter")
-    pipeline = transformers.pipeline("text-generation", str(adapter))
+    model = transformers.AutoModelForCausalLM.from_pretrained(adapter)
     assert "The base model has other end tokens" in caplog.text
-    pipeline.model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
-    assert answers(pipeline) == list(QUESTIONS.values())
+    model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
+    assert answers(transformers.pipeline("text-generation", model, tokenizer=str(adapter))) == list(QUESTIONS.values())
     adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), adapter)
     assert_close(adapted(ids := torch.arange(9)[None]).logits, load(tuned)(ids), atol=1e-3, rtol=1e-3)
 

@@ -45,7 +45,7 @@ def assert_same_function(ours, oracle, translate):
     assert_close(found, wanted, rtol=1e-3, atol=1e-4)
 
 
-def test_gated_deltanet_equals_that_of_transformers_qwen3_5():
+def test_gated_deltanet_equals_that_of_transformers_qwen3_5(qwen_without_fla):
     qwen = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     config = qwen.Qwen3_5TextConfig(hidden_size=16, linear_key_head_dim=8, linear_value_head_dim=12, **heads)

@@ -45,7 +45,7 @@ IDS = torch.randint(256, (4, 9), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_gives_the_ids_loss_and_greedy_text_of_transformers(family, tmp_path):
+def test_a_family_gives_the_ids_loss_and_greedy_text_of_transformers(family, tmp_path, qwen_without_fla):
     assert_equals_transformers(write_model(tmp_path / "source", family, **FAMILIES[family]), tmp_path)
 
 

@@ -42,6 +42,7 @@ def test_bfloat16_input_of_odd_length_is_convolved_in_float32():
 
 
 @pytest.mark.skipif(missing_compiler(torch.device("cpu")) is not None, reason="no C++ compiler")
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 mispredicts this FFT's strides, and raises")
 def test_inductor_keeps_the_long_kernels_gradient_between_two_short_convolutions():
     torch.manual_seed(0)
     x, short, long = (torch.randn(shape, requires_grad=True) for shape in ((2, 24, 8), (8, 3), (8, 6)))

@@ -108,7 +108,7 @@ def long_run(monkeypatch):
 
 def test_auto_runs_a_model_that_cannot_be_captured_the_plain_way_and_says_why(compiler, long_run, caplog):
     model = fit(cls=Branching)
-    (line,) = (record.message for record in caplog.records if record.levelname == "WARNING")
+    (line,) = (text for name, level, text in caplog.record_tuples if level == logging.WARNING and "torch" not in name)
     assert line.startswith("The training step runs uncompiled: ") and "in hidden" in line and "\n" not in line
     assert model.acceleration.choice is False
     assert_same(model, fit(cls=Branching, compile=False), 0)

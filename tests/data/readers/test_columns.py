@@ -13,8 +13,8 @@ from lm_lightning.errors import UserError
 from tests.data.readers.reading import documents, jsonl, write
 
 LONG = "A much longer text, which a guess must not leave unread. " * 5
-CALL = {"type": "function", "function": {"name": "open", "arguments": {"bed": 3}}}
-CALL_TEXT = '{"type": "function", "function": {"name": "open", "arguments": {"bed": 3}}}'
+CALL = {"function": {"arguments": {"bed": 3}, "name": "open"}, "type": "function"}  # older pyarrow sorts the keys
+CALL_TEXT = '{"function": {"arguments": {"bed": 3}, "name": "open"}, "type": "function"}'
 
 
 def save(folder, rows, kind):
