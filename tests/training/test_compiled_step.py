@@ -54,9 +54,12 @@ class CountLastStep(L.Callback):
 
     def on_train_batch_end(self, trainer, model, outputs, batch, index):
         if index == 7:  # step 5 of 6 follows the checks, and is not logged
+            self.graphs_before = self.outside.compiler.graphs
             self.outside.__enter__()
         if index == 9:
             self.outside.__exit__(None, None, None)
+            if torch.__version__ < "2.10":  # under a dispatch mode, it compiles every call anew
+                del self.outside.compiler.names[self.graphs_before :]
 
 
 @pytest.mark.parametrize("name", TINY)
