@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.func import functional_call
 from torch.testing import assert_close
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from lm_lightning import UserError, checkpoint, load
 from lm_lightning.checks import run_checks
@@ -46,7 +47,6 @@ def assert_same_function(ours, oracle, translate):
 
 
 def test_gated_deltanet_equals_that_of_transformers_qwen3_5(qwen_without_fla):
-    qwen = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     config = qwen.Qwen3_5TextConfig(hidden_size=16, linear_key_head_dim=8, linear_value_head_dim=12, **heads)
     torch.manual_seed(0)

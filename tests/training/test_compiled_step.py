@@ -58,7 +58,7 @@ class CountLastStep(L.Callback):
             self.outside.__enter__()
         if index == 9:
             self.outside.__exit__(None, None, None)
-            if torch.__version__ < "2.10":  # under a dispatch mode, it compiles every call anew
+            if torch.__version__ < "2.10":  # torch 2.9 recompiles every call made under a TorchDispatchMode
                 del self.outside.compiler.names[self.graphs_before :]
 
 
@@ -111,7 +111,8 @@ def long_run(monkeypatch):
 
 def test_auto_runs_a_model_that_cannot_be_captured_the_plain_way_and_says_why(compiler, long_run, caplog):
     model = fit(cls=Branching)
-    (line,) = (text for name, level, text in caplog.record_tuples if level == logging.WARNING and "torch" not in name)
+    records = [record for record in caplog.records if not record.name.startswith("torch.")]
+    (line,) = (record.message for record in records if record.levelname == "WARNING")
     assert line.startswith("The training step runs uncompiled: ") and "in hidden" in line and "\n" not in line
     assert model.acceleration.choice is False
     assert_same(model, fit(cls=Branching, compile=False), 0)
