@@ -45,7 +45,7 @@ def story(tmp_path_factory):
 
 @pytest.fixture
 def qwen_without_fla(monkeypatch):
-    """If fla is installed, transformers 5.17 calls its GPU kernels even on a CPU."""
+    """Make Qwen use plain PyTorch. Otherwise transformers 5.17 calls fla's GPU kernels, even on a CPU."""
     for family in ("qwen3_5", "qwen3_next"):
         module = import_module(f"transformers.models.{family}.modeling_{family}")
         for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):

@@ -35,7 +35,8 @@ PEAK_TFLOPS = {
 
 def configure_allocator() -> None:
     """Call before the first CUDA allocation. Expandable segments lessen fragmentation; Windows has none."""
-    names = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}  # torch 2.9 obeys the second, but warns without the first
+    # Set both names: torch 2.9 obeys PYTORCH_CUDA_ALLOC_CONF, but warns unless PYTORCH_ALLOC_CONF is set too.
+    names = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
     if sys.platform != "win32" and names.isdisjoint(os.environ):
         os.environ.update(dict.fromkeys(names, "expandable_segments:True"))
 

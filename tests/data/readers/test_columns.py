@@ -13,7 +13,8 @@ from lm_lightning.errors import UserError
 from tests.data.readers.reading import documents, jsonl, write
 
 LONG = "A much longer text, which a guess must not leave unread. " * 5
-CALL = {"function": {"arguments": {"bed": 3}, "name": "open"}, "type": "function"}  # older pyarrow sorts the keys
+# The keys are in alphabetical order, because older versions of pyarrow sort them.
+CALL = {"function": {"arguments": {"bed": 3}, "name": "open"}, "type": "function"}
 CALL_TEXT = '{"function": {"arguments": {"bed": 3}, "name": "open"}, "type": "function"}'
 
 

@@ -114,7 +114,8 @@ def test_a_killed_and_a_stopped_run_resume_as_one_with_no_lost_or_doubled_step(r
 def test_tokens_are_the_x_axis(resumed):
     _, logged, _ = resumed
     axes = logged.config["_wandb"]["m"]  # the fields are numbered: 1 is a name, 2 a pattern, 5 the place of its axis
-    for_loss = [axis for axis in axes if axis.get("2") == "*" or axis.get("1") == "train/loss"]  # 0.30 expands "*"
+    # wandb 0.30 replaces the pattern "*" with an entry for each metric.
+    for_loss = [axis for axis in axes if axis.get("2") == "*" or axis.get("1") == "train/loss"]
     assert {axes[axis["5"] - 1]["1"] for axis in for_loss} == {"train/tokens"}
     assert all(row["train/tokens"] == 128 * row["step"] for row in logged.rows)
 
