@@ -14,6 +14,7 @@ from urllib.request import urlopen
 
 import lightning as L
 import pytest
+import wandb
 import yaml
 
 from lm_lightning.errors import UserError
@@ -206,6 +207,7 @@ def test_a_server_that_does_not_take_the_run_gives_an_offline_run(server, monkey
         server.__exit__()
     train(opened("run"), 1, 2).close(None)
     assert "cannot be reached, or refused the run" in caplog.text
+    wandb.teardown()  # as at the end of the process: wandb 0.30 may flush the file after `finish` returns
     (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert b"train/loss" in file.read_bytes()
 
