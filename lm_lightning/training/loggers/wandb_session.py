@@ -109,14 +109,17 @@ class Session:
 
         options = options | {"resume": "allow", "reinit": "create_new", "settings": self._settings}
         if not reason:
+            has_answered = False
             try:
                 wandb.Api(timeout=CONNECT_SECONDS)  # checks that a W&B server answers, which `init` does not
+                has_answered = True
                 self.run = wandb.init(**options)
                 log.info(f"Logging to {self.run.url}")
                 return
             except Exception as error:
                 reason = f"{environment().base_url} cannot be reached, or refused the run ({_first_line(error)})"
-                wandb.teardown()  # a failed `init` keeps the run's id reserved
+                if has_answered:  # `teardown` can hang right after a request that got no answer
+                    wandb.teardown()  # a failed `init` keeps the run's id reserved
         self.run = wandb.init(**options, mode="disabled" if environment().mode == "disabled" else "offline")
         if not self.run.disabled:
             log.info(f"Logging to W&B offline: {reason}. To upload the run: {self._sync_command()}")
