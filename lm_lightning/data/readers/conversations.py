@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,29 @@ Columns = tuple[str | None, str | None]
 """The prompt's column and the response's. None is found by name."""
 
 
+@dataclass
+class ColumnUse:
+    """The columns that were read, and those that were not. A message's field is named as `messages.FIELD`."""
+
+    read: set[str] = field(default_factory=set)
+    ignored: set[str] = field(default_factory=set)
+
+    def describe(self) -> str:
+        """One line for the run's header."""
+        line = f"columns read: {', '.join(sorted(self.read))}"
+        if ignored := sorted(self.ignored - self.read):
+            line += f"; not read: {', '.join(ignored)}"
+        return line
+
+
 def read_conversations(
-    path: Path, name: str, columns: Columns, encoding: str | None, *, needs_response: bool = True
+    path: Path,
+    name: str,
+    columns: Columns,
+    encoding: str | None,
+    *,
+    needs_response: bool = True,
+    use: ColumnUse | None = None,
 ) -> Iterator[Conversation | Unfit]:
     """Yield each row's conversation, or the reason why it has none. `name` is the file's name in errors."""
     # The names help the reader to find the header of a table, and the records of a JSON object.
@@ -36,6 +58,11 @@ def read_conversations(
     for number, row in enumerate(read_rows(path, options), 1):
         try:
             row = {plain(key): _without_nulls(value) if has_nulls else value for key, value in row.items() if key}
+            if use is not None:
+                known = {*DIALOGUES, *PROMPTS, *RESPONSES, "system", "tools", "history", "context"}
+                known |= {plain(each) for each in columns if each}
+                use.read |= row.keys() & known
+                use.ignored |= row.keys() - known
             yield _conversation(row, columns, needs_response)
         except _NoColumns as error:
             flags = "--data.prompt_column and --data.response_column" if needs_response else "--prompt_column"
