@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,9 +22,9 @@ from lm_lightning.data.readers.conversations import Columns, read_conversations
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.store.cache import digest
 from lm_lightning.errors import UserError
-from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Unfit
+from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Unfit, message_text
 
-VERSION = 1
+VERSION = 2
 """Part of the cache key. Increase it when the same files and settings would give another result."""
 SPLITS = ("train", "validation", "test")
 HELD_OUT_SHARE, HELD_OUT_BYTES = 0.05, 2_000_000
@@ -50,6 +50,7 @@ class Tokenised:
     longest: int  # the tokens in the longest conversation, even if it is left out
     is_partial: bool  # `val_bytes` cut the split short
     examples: list[dict[str, Any]]  # the fields of the first few conversations
+    exchanges: list[list[str]]  # for each scored answer, the text of the message before it and its own
 
     def __post_init__(self) -> None:
         self.starts = self.lengths.cumsum() - self.lengths
@@ -176,6 +177,12 @@ def _tokenise(
         longest,
         False,
         [asdict(each) for each in kept[:EXAMPLES]],
+        [
+            [message_text(before), message_text(answer)]
+            for each in kept
+            for before, answer in pairwise(_without_blank_answers(each).messages)
+            if answer["role"] == "assistant" and answer.get("weight") != 0
+        ],
     )
 
 
@@ -193,7 +200,9 @@ def _dump(prepared: Prepared) -> bytes:
     facts: dict[str, Any] = {"rewritten": prepared.rewritten}
     for name, split in prepared.splits.items():
         arrays |= {f"{name}.{field}": getattr(split, field) for field in ("ids", "is_scored", "lengths", "keys")}
-        facts[name] = {field: getattr(split, field) for field in ("left_out", "longest", "is_partial", "examples")}
+        facts[name] = {
+            field: getattr(split, field) for field in ("left_out", "longest", "is_partial", "examples", "exchanges")
+        }
     buffer = io.BytesIO()
     np.savez(buffer, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), **arrays)
     return buffer.getvalue()

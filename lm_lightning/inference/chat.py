@@ -1,6 +1,5 @@
 """Answer conversations with a model's chat template."""
 
-import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,7 +7,9 @@ from lm_lightning.inference.decoder import context_window
 from lm_lightning.inference.generation import Sampling, batch_tokens, stream_tokens
 from lm_lightning.inference.tokens import tokenizer_of
 from lm_lightning.models import LanguageModel
-from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Message
+from lm_lightning.tokenization.chat import ChatTemplate, Conversation, message_text
+
+__all__ = ["Assistant", "message_text"]
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +54,3 @@ class Assistant:
         pieces = self.tokenizer.decode_stream(tokens, after=prompt)
         yield next(pieces, "").removeprefix(" ")
         yield from pieces
-
-
-def message_text(message: Message) -> str:
-    """A message as one would read it, with any tool calls as JSON."""
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-    return "\n".join(filter(None, [message["content"], *calls]))

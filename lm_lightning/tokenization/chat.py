@@ -50,6 +50,12 @@ class Conversation:
         return replace(self, messages=self.messages[:turn])
 
 
+def message_text(message: Message) -> str:
+    """A message as one would read it, with any tool calls as JSON."""
+    calls = [_json(call["function"]) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
 class ChatTemplate:
     """A tokenizer's chat template: the one that it was fine-tuned with, else its own, else a simple default.
 

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 from lm_lightning import UserError
 from lm_lightning.batch import IGNORE
-from lm_lightning.data import Chat, conversations
+from lm_lightning.data import Chat
 from lm_lightning.data.readers.conversations import read_conversations
 from lm_lightning.data.sampling.packing import pack
 from lm_lightning.tokenization.chat import Conversation
 from tests.data.corpora import as_rank
 from tests.finetune.chats import exchange, write_colours, write_rows
-from tests.runs import ROOT, run
+from tests.runs import run
 
 HELLO = exchange("Hi\n\nthere", "Hello")
 
@@ -174,10 +174,15 @@ def test_a_damaged_cache_is_rebuilt_and_a_changed_file_is_refused_on_resume(tmp_
         chat(path, cache_dir=cache).load_state_dict(state)
 
 
-def test_a_stored_cache_file_opens():
-    train = conversations._load(ROOT / "tests/formats/chats_v1.npz").splits["train"]
-    ids, is_scored = train[0]
-    assert len(train) == 7 and bytes(ids[is_scored][:-1].tolist()) == b"green"
+def test_exchanges_are_each_scored_answer_and_the_message_before_it(tmp_path):
+    call = {"function": {"name": "add", "arguments": {"a": 1}}}
+    messages = [*exchange("a", "wrong"), *exchange("b", ""), {"role": "tool", "content": "1"}, HELLO[1]]
+    messages[1]["weight"], messages[3]["tool_calls"] = 0, [call]
+    path, held = write_rows(tmp_path / "a.jsonl", [{"messages": messages}]), write_colours(tmp_path / "b.jsonl", 1)
+    for _ in ("built", "cached"):
+        corpus = chat(path, validation_path=held, seq_len=512)
+        assert list(corpus.exchanges("train")) == [("b", json.dumps(call["function"])), ("1", "Hello")]
+        assert list(corpus.exchanges("validation")) == [("0: grass", "green")] and not list(corpus.exchanges("test"))
 
 
 def test_inspect_marks_the_scored_tokens(colours, capsys):

@@ -172,6 +172,10 @@ class Chat(Corpus):
         found = self.conversations(split)
         return (self.tokenizer.decode(ids[is_scored]) for ids, is_scored in map(found.__getitem__, range(len(found))))
 
+    def exchanges(self, split: str) -> Iterator[tuple[str, str]]:
+        """For each scored answer of a split, the plain text of the message before it, and its own."""
+        return ((before, answer) for before, answer in self.prepared.splits[split].exchanges)
+
     # Checks and reports
 
     def check(self, stage: str) -> None:
