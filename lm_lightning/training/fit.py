@@ -21,6 +21,7 @@ from lm_lightning.training.callbacks.divergence import ADVICE, Diverged
 from lm_lightning.training.callbacks.signals import Stopped
 from lm_lightning.training.evaluate import split_facts
 from lm_lightning.training.loggers import CsvLogger, TensorBoardLogger, run_loggers
+from lm_lightning.training.precision import keep_precision
 from lm_lightning.training.ranks import Followed, started_by_rank_zero
 from lm_lightning.training.run.folder import RunFolder, write_results
 from lm_lightning.training.run.plan import ENDLESS, PLANNED, Plan
@@ -81,8 +82,9 @@ class Run:
                 logger.close(results)
 
     def prepare(self) -> None:
-        """Fit the plan to the device, and hand it to Lightning. A resumed run merges micro-batches as before."""
+        """Fit the plan to the device, and hand it to Lightning. A resumed run keeps what its device chose."""
         trainer, plan = self.trainer, self.plan
+        self.precision = keep_precision(trainer, self.config["trainer"], self.start)
         memory = hardware.gpu_memory(trainer.strategy.root_device)
         if self.start:
             self.merged = self.start.run.get("merged", 1)
@@ -121,7 +123,7 @@ class Run:
             callbacks.ClosingValidation(),
             callbacks.StopOnDivergence(settings.max_skipped_steps),
             callbacks.ExactResume(),
-            RunRecord(self.config, self.plan.global_batch, self.merged, self.start),
+            RunRecord(self.config, self.plan.global_batch, self.merged, self.precision, self.start),
             self.retry,
             *trainer.checkpoint_callbacks,
             *([self.checkpoints] if self.saves else []),

@@ -38,12 +38,14 @@ class Start:
 class RunRecord(L.Callback):
     """Stores the run's config and ancestry in every checkpoint, so that `fit` can resume from it."""
 
-    def __init__(self, config: dict[str, Any], global_batch: int, merged: int, start: Start | None) -> None:
+    def __init__(
+        self, config: dict[str, Any], global_batch: int, merged: int, precision: str, start: Start | None
+    ) -> None:
         self.step = start.step if start else 0
         # All checkpoints that descend from one fresh start share a lineage.
         lineage, named = (start.run["lineage"], start.named) if start else (secrets.token_hex(8), None)
         self.record = {"config": config, "lineage": lineage, "named": named, "global_batch": global_batch}
-        self.record["merged"] = merged
+        self.record |= {"merged": merged, "precision": precision}
         if start and (before := start.run["global_batch"]) != global_batch:
             log.warning(
                 f"The global batch was {before} windows and is now {global_batch}, so the steps from here differ from "
