@@ -23,7 +23,7 @@ def sum_device(device: torch.device) -> torch.device:
 def _terms(nats: Tensor, batch: Batch) -> Tensor:
     """For each position: nats, scored tokens, nats of text (separators left out) and bytes. (4, batch, time)."""
     scored = batch["targets"] != IGNORE
-    sizes = batch["bytes"] if "bytes" in batch else torch.zeros_like(nats)
+    sizes = batch["bytes"] * scored if "bytes" in batch else torch.zeros_like(nats)
     terms = torch.stack([nats, scored, nats * batch.get("is_text", scored), sizes])
     return terms.to(sum_device(nats.device)).double()
 

@@ -235,6 +235,36 @@ def test_validate_refuses_to_score_without_weights_or_with_other_ones(tmp_path, 
             run("validate", *extra)
 
 
+@pytest.mark.parametrize("command", ["inspect", "validate", "generate"])
+def test_an_output_replaces_only_an_earlier_output_of_its_kind(tmp_path, trained, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = json.dumps([{"text": f"Row {number}"} for number in range(40)])
+    files = {"data.json": rows, "notes.txt": "My notes", "result.json": json.dumps(result(trained.parents[1]))}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "link.json").symlink_to("data.json")
+    arguments = {
+        "inspect": [*tiny("unused", "data.json")[1:]],
+        "validate": ["--ckpt_path", trained, "--data.validation_path", "data.json"],
+        "generate": [
+            "--ckpt_path",
+            trained,
+            "--prompts",
+            "data.json",
+            "--prompt_column",
+            "text",
+            "--max_new_tokens",
+            1,
+        ],
+    }[command]
+    for name in (*files, "link.json"):
+        with pytest.raises(UserError, match="would overwrite" if name in ("data.json", "link.json") else "exists"):
+            run(command, *arguments, "--output", name)
+    assert all((tmp_path / name).read_text() == text for name, text in files.items())
+    for _ in range(2):
+        run(command, *arguments, "--output", "out.json")
+
+
 @pytest.mark.parametrize("config", RUN_CONFIGS, ids=lambda path: path.stem)
 def test_every_run_config_takes_every_data_overlay(config):
     parser = options.run_parser("fit", "")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lm_lightning.batch import IGNORE
-from lm_lightning.metrics import TextMetrics
+from lm_lightning.metrics import TextMetrics, training_sums
 
 
 def test_every_number_is_a_ratio_of_sums():
@@ -22,3 +22,13 @@ def test_every_number_is_a_ratio_of_sums():
     wanted = {"loss": 4, "ppl": math.exp(4), "bpb": 10 / 8 / ln2, "tokens": 5, "bytes": 8}
     wanted |= {"a/loss": 2, "a/bpb": 1 / ln2, "b/loss": 7, "b/bpb": 2 / ln2, "position/1": 2.5, "position/2": 5}
     assert {key: found[key] for key in wanted} == pytest.approx(wanted)
+
+
+def test_the_bytes_of_a_target_that_is_not_scored_do_not_count():
+    nats = torch.tensor([[3.0, 0.0, 0.0]])
+    batch = {"targets": torch.tensor([[5, IGNORE, IGNORE]]), "bytes": torch.tensor([[2, 4, 4]])}
+    batch["is_text"] = torch.ones(1, 3, dtype=torch.bool)
+    metrics = TextMetrics()
+    metrics.update(nats, batch)
+    assert metrics.compute()["bpb"] == pytest.approx(3 / 2 / math.log(2))
+    assert training_sums(nats, batch, {})[""].tolist() == [3, 1, 3, 2]

@@ -13,13 +13,14 @@ from lightning.pytorch.cli import ReduceLROnPlateau, instantiate_class
 
 from lm_lightning import convert, storage
 from lm_lightning.checkpoint import import_class
-from lm_lightning.data import Corpus
+from lm_lightning.data import Corpus, leaks, state
 from lm_lightning.errors import UserError, is_out_of_memory, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.models.lightning_hooks import PRECISION_WARNINGS
 from lm_lightning.models.serialization import class_path
 from lm_lightning.tokenization import Tokenizer, load_tokenizer, tokenizer_from_state
 from lm_lightning.training import hardware
+from lm_lightning.training.evaluate import MarkScores
 from lm_lightning.training.fit import Run, training_trainer
 from lm_lightning.training.run.changes import require_same_run
 from lm_lightning.training.run.folder import RunFolder
@@ -33,7 +34,9 @@ log = logging.getLogger(__name__)
 NOT_ARCHITECTURE = ("optim", "compile", "activation_checkpointing", "init_from", "dropout")
 
 
-def build_run(parser: ArgumentParser, config: Namespace, folder: RunFolder, typed: set[str]) -> Run:
+def build_run(
+    parser: ArgumentParser, config: Namespace, folder: RunFolder, typed: set[str], *, allow_trained_text: bool = False
+) -> Run:
     """Build the trainer, find the checkpoint to resume from, then build the corpus, the model and the plan.
 
     `typed` names the options that were given as flags. Nothing is written until all of them have been checked.
@@ -60,6 +63,10 @@ def build_run(parser: ArgumentParser, config: Namespace, folder: RunFolder, type
     model = _build_model(config, corpus, origin, "fit")
     if start:
         corpus.load_state_dict(start.others[type(corpus).__qualname__])  # refuses a changed text
+        corpus.inherited = state.trained_text(start.others)
+    if trainer.limit_val_batches:  # a run that has started is not stopped, but its scores are marked
+        share = leaks.check_held_out(corpus, "validation", corpus.trained_text, allow=allow_trained_text or bool(start))
+        trainer.callbacks.append(MarkScores(share))  # type: ignore[attr-defined]
     require(
         not (isinstance(trainer.strategy, Sharded) and model.optim.name == "adamw8bit"),
         "8-bit AdamW cannot be sharded: use configs/trainer/ddp.yaml, or another --model.optim.name",
@@ -69,6 +76,11 @@ def build_run(parser: ArgumentParser, config: Namespace, folder: RunFolder, type
     done = (start.step, start.run["spent"]["tokens"]) if start else (0, 0)
     plan = make_plan(settings, options, corpus, trainer.world_size, *done)
     return Run(trainer, model, corpus, folder, settings, plan, plain, start)
+
+
+def add_trained_text_option(parser: ArgumentParser) -> None:
+    purpose = "Score text that the weights are trained on, and mark the score, instead of refusing."
+    parser.add_argument("--allow_trained_text", type=bool, default=False, help=purpose)
 
 
 def trainer_options(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
@@ -123,6 +135,8 @@ def _build_model(config: Namespace, corpus: Corpus, origin: dict[str, Any] | Non
             raise
         raise UserError(f"a {cls.__name__} of these sizes does not fit in this machine's memory: shrink it") from error
     model.tokenizer = corpus.tokenizer
+    if model.has_weights:
+        corpus.inherited = state.trained_text(origin or {})
     if stage == "fit":
         model.adapt()
         if model.lora and not (origin or model.has_weights):

@@ -24,16 +24,20 @@ def decoding_parser(command: str, description: str, max_new_tokens: int) -> argp
     return parser
 
 
-def model_and_sampling(args: argparse.Namespace) -> tuple[Any, Any]:
-    """The model, on the best device, and its `Sampling`. The imports are late, so that `--help` is quick."""
-    import torch
+def model_and_sampling(args: argparse.Namespace, saved: dict[str, Any] | None = None) -> tuple[Any, Any]:
+    """The model, on the best device, and its `Sampling`. `saved` is the checkpoint, if it has been read."""
+    import torch  # late, so that `--help` is quick
 
-    from lm_lightning.checkpoint import load
+    from lm_lightning.checkpoint import restore
     from lm_lightning.inference.generation import Sampling
-    from lm_lightning.models import Pretrained
+    from lm_lightning.models import LanguageModel, Pretrained
+    from lm_lightning.storage import read_checkpoint
 
     sampling = Sampling(args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.seed)
-    model = load(args.ckpt_path, args.model) if args.name is None else Pretrained(name=args.name)
+    if args.name is None:
+        model: LanguageModel = restore(saved or read_checkpoint(args.ckpt_path), args.ckpt_path, args.model)
+    else:
+        model = Pretrained(name=args.name)
     return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), sampling
 
 

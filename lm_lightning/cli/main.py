@@ -12,6 +12,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lm_lightning import checkpoint, data, storage
 from lm_lightning.cli import COMMANDS, building, options, sizing
+from lm_lightning.cli.outputs import check_output
+from lm_lightning.data import state
 from lm_lightning.data.leaks import check_held_out
 from lm_lightning.errors import UserError, require
 from lm_lightning.training.dry_run import dry_run
@@ -42,6 +44,7 @@ class CLI(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         options.add_run_arguments(parser)
+        building.add_trained_text_option(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = options.parse(parser, args)
@@ -60,7 +63,7 @@ class FitCLI(CLI):
 
     def execute(self) -> None:
         config = self.config
-        is_dry = config.pop("dry_run")
+        is_dry, allow = config.pop("dry_run"), config.pop("allow_trained_text")
         with ExitStack() as cleanup:
             if is_dry:
                 config["trainer.logger"] = False
@@ -79,7 +82,7 @@ class FitCLI(CLI):
                 config.run_dir = str(Path("runs", f"{name}-{building.build_corpus(config).name}"))
             folder = RunFolder(config.run_dir)
             cleanup.callback(folder.unlock)
-            run = building.build_run(self.parser, config, folder, self.typed)
+            run = building.build_run(self.parser, config, folder, self.typed, allow_trained_text=allow)
             if is_dry:
                 dry_run(run)
             else:
@@ -95,8 +98,6 @@ class ScoreCLI(CLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint or run folder to score.")
         parser.add_argument("--output", type=str | None, help="A JSON file for the results.")
-        purpose = "Score text that the checkpoint was trained on, with a warning, instead of refusing."
-        parser.add_argument("--allow_trained_text", type=bool, default=False, help=purpose)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """Unless the options choose a corpus, the checkpoint's own corpus is put before them."""
@@ -115,9 +116,8 @@ class ScoreCLI(CLI):
         super().parse_arguments(parser, args)
 
     def execute(self) -> None:
-        if self.config.output:
-            storage.require_replaceable(self.config.output)
         model, corpus, trained_share = self._from_checkpoint() if self.config.ckpt_path else self._pretrained()
+        check_output(self.config.output, "scores", corpus.text.local_files())
         trainer_options = building.trainer_options(self.parser, self.config)
         evaluate(self.command, model, corpus, trainer_options, self.config.output, trained_share)
 
@@ -141,21 +141,26 @@ class ScoreCLI(CLI):
         corpus = building.build_corpus(config)
         if self.uses_own_corpus and self.typed.isdisjoint({"data.path", "data.revision", "data.sources"}):
             corpus.pin(saved[type(corpus).__qualname__])  # a later revision may hold out what was trained on
+        else:
+            _follow_rules_of_run(corpus, state.find(saved))
         corpus.adopt(model.tokenizer, model.seq_len)
         model.check_window(corpus.seq_len)
         split: Any = "test" if self.command == "test" else "validation"
-        trained_share = check_held_out(corpus, split, saved, _data_config(saved), allow=config.allow_trained_text)
         corpus.check(self.command)
-        return model, corpus, trained_share
+        return model, corpus, check_held_out(corpus, split, state.trained_text(saved), allow=config.allow_trained_text)
 
 
-def _data_config(saved: dict[str, Any]) -> dict[str, Any] | None:
-    return saved.get(storage.RUN, {}).get("config", {}).get("data")
+def _follow_rules_of_run(corpus: data.Corpus, saved: dict[str, Any] | None) -> None:
+    """Read the run's own files under the run's rules, so that the same text is held out."""
+    if saved and saved["version"] != corpus.rules:
+        revisions = {source["revision"] for source in state.text_sources(saved)}
+        if any(collection.version in revisions for collection in corpus.collections):
+            corpus.pin({"version": saved["version"], "sources": []})
 
 
 def _own_corpus(saved: dict[str, Any], path: str) -> list[str]:
     """The flags for the corpus that a checkpoint was trained on. A checkpoint may name only this package's classes."""
-    spec = _data_config(saved) or {"class_path": ""}
+    spec = saved.get(storage.RUN, {}).get("config", {}).get("data") or {"class_path": ""}
     name = spec["class_path"].rpartition(".")[2]
     require(
         spec["class_path"].startswith("lm_lightning.data.") and name in data.__all__,

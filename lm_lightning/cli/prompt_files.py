@@ -11,16 +11,17 @@ import torch
 from tqdm import tqdm
 
 from lm_lightning import storage
+from lm_lightning.data import leaks, state
 from lm_lightning.data.readers import decoding
 from lm_lightning.data.readers.conversations import Columns, read_conversations
 from lm_lightning.data.readers.formats import RECORDS, format_of
 from lm_lightning.errors import UserError, require
-from lm_lightning.inference.chat import Assistant, message_text
+from lm_lightning.inference.chat import Assistant
 from lm_lightning.inference.decoder import context_window
 from lm_lightning.inference.generation import Sampling, batch_tokens
 from lm_lightning.inference.tokens import prompt_ids, start_id, tokenizer_of
 from lm_lightning.models import LanguageModel
-from lm_lightning.tokenization.chat import Conversation, Unfit
+from lm_lightning.tokenization.chat import Conversation, Unfit, message_text
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def complete(
     batch_size: int,
     samples: int,
     output: str | None,
-) -> None:
+) -> list[dict[str, Any]]:
     """Write a JSON line for each prompt and sample, in the file's order. With no assistant, continue the raw text."""
     ids = [_encode(model, assistant, prompt, number) for number, prompt in enumerate(prompts, 1)]
     window = context_window(model)
@@ -89,8 +90,22 @@ def complete(
         log.info(f"Wrote {len(rows):,} texts to {output}")
     if cut := sum(not row["stopped"] for row in rows):
         log.info(f"{cut:,} of {len(rows):,} texts were cut off at --max_new_tokens {sampling.max_new_tokens}")
-    if matches := [row["text"].strip() == row["reference"].strip() for row in rows if "reference" in row]:
-        log.info(f"Exact match: {sum(matches):,} of {len(matches):,} ({sum(matches) / len(matches):.1%})")
+    return rows
+
+
+def report_matches(prompts: list[Prompt], rows: list[dict[str, Any]], checkpoint: dict[str, Any], allow: bool) -> None:
+    """Log how many of `complete`'s rows equal their reference, unless the checkpoint was trained on those answers."""
+    matches = [row["text"].strip() == row["reference"].strip() for row in rows if "reference" in row]
+    if not matches:
+        return
+    exchanges = [(message_text(each.conversation.messages[-1]), each.reference) for each in prompts if each.reference]
+    share = state.trained_text(checkpoint).share_of_exchanges(exchanges)
+    if leaks.is_refused(share) and not allow:
+        log.warning(f"No exact match is given, as about {share:.0%} of this file was trained on. {leaks.ANYWAY}")
+        return
+    score = f"Exact match: {sum(matches):,} of {len(matches):,} ({sum(matches) / len(matches):.1%})"
+    warning = leaks.mark(share)
+    log.info(f"{score}. {warning}" if warning else score)
 
 
 def _encode(model: LanguageModel, assistant: Assistant | None, prompt: Prompt, number: int) -> list[int]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from lm_lightning.comparison.terms import Entrant
+from lm_lightning.data import leaks
 from lm_lightning.errors import UserError, require
 from lm_lightning.training.loggers.csv import read_metrics
 from lm_lightning.training.run.folder import RunFolder
@@ -150,6 +151,8 @@ def findings(standings: list[Standing]) -> list[str]:
         wait = standing.mean("perf/data_wait") or 0
         if len(standing.by_seed) < max(len(other.by_seed) for other in standings):
             notes.append(f"{name}'s mean leaves out its failed runs, which flatters it if they diverged.")
+        if warning := leaks.mark(standing.mean("trained_share")):
+            notes.append(f"{name}: {warning}")
         if entrant.trained:
             notes.append(f"{name} starts from trained weights, whose cost is not counted here.")
         if not entrant.same_tokens:

@@ -12,7 +12,7 @@ from jsonargparse import Namespace
 
 from lm_lightning.checkpoint import import_class
 from lm_lightning.cli import building, options, sizing
-from lm_lightning.data import Corpus
+from lm_lightning.data import Corpus, leaks
 from lm_lightning.errors import UserError, require
 from lm_lightning.models.shapes import SizeError
 from lm_lightning.optim import OptimSettings
@@ -116,6 +116,7 @@ def all_terms(request: Request) -> list[Terms]:
         require(0 < limit < math.inf, f"--{name} must be a number above 0, not {limit:g}")
 
     parser = options.run_parser("compare", "")
+    building.add_trained_text_option(parser)
     overlays, flags = [f"--config={file}" for file in request.overlays], request.flags + _as_flags(request.budget)
     sizes = {sizing.label(size): size for size in sorted(map(sizing.parse_size, request.sizes))}
     rounds = [_terms(parser, request, [*overlays, *flags, f"--size={size}"], label) for label, size in sizes.items()]
@@ -206,6 +207,7 @@ def _entrant(name: str, config: Namespace, parser: options.Parser, common: Corpu
         config.data.init_args.tokenizer = None
     corpus = building.build_corpus(config)
     model = building.build_model(config, corpus)
+    leaks.check_held_out(corpus, "validation", corpus.trained_text, allow=config.allow_trained_text)
     corpus.summary()  # tokenises a small corpus now, so that its first run does not pay the time and memory
     text = parser.dump(config, skip_unset=False, skip_validation=True)
     same = corpus.tokenizer.fingerprint == common.tokenizer.fingerprint

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from lightning.pytorch import LightningDataModule
 
+from lm_lightning import storage
 from lm_lightning.data import state, summary, vocabulary
 from lm_lightning.data.markers import Markers
 from lm_lightning.data.rank import Rank
@@ -17,6 +18,7 @@ from lm_lightning.data.sampling.windows import Positions, TokenWindows, Windows
 from lm_lightning.data.scoring.held_out import Split
 from lm_lightning.data.scoring.loader import ScoringLoader, ScoringWindows
 from lm_lightning.data.scoring.protocol import ScoringProtocol, TextWindows
+from lm_lightning.data.scoring.trained import UNKNOWN, Exchange, TrainedText
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.sources.source import Source
 from lm_lightning.data.store.cache import CacheFolder
@@ -95,6 +97,7 @@ class Corpus(LightningDataModule):
         self.val_bytes, self.stride, self.retry_seconds = val_bytes, stride, retry_seconds
         self.cache = CacheFolder(cache_dir, cache_gb * 1e9)
         self.rules = int(os.environ.get(state.RULES_VARIABLE, self.rules))
+        self.inherited: TrainedText | None = None  # what the weights were trained on before this run or resume
         self._adopted: Tokenizer | None = None
 
     # What a corpus supplies. Most write only `sources`.
@@ -212,12 +215,33 @@ class Corpus(LightningDataModule):
         for held_out in self.text.scored(split):
             yield from held_out.documents() if whole else (passage.text for passage in held_out.passages())
 
+    def exchanges(self, split: str) -> Iterator[Exchange]:
+        """In a corpus of conversations: for each scored answer of a split, the message before it and the answer."""
+        return iter(())
+
+    @cached_property
+    def _own_record(self) -> TrainedText:
+        if self.text.names:
+            return state.record_of(self.text)
+        exchanges = list(self.exchanges("train"))
+        return TrainedText.of_exchanges(exchanges) if exchanges else UNKNOWN
+
+    @property
+    def trained_text(self) -> TrainedText:
+        """The record of this corpus's training text, and of all that the weights were trained on before."""
+        return (self.inherited or TrainedText()) + self._own_record
+
     # Lightning's hooks
 
     def setup(self, stage: str) -> None:
         model: Any = self.trainer.lightning_module if self.trainer else None
         if getattr(model, "tokenizer", None) and not self._adopted and not self.text.tokenizer:
             self.adopt(model.tokenizer, getattr(model, "max_len", None) or getattr(model, "seq_len", None))
+        if stage == "fit" and self.inherited is None:
+            if path := getattr(model, "init_from", None):
+                self.inherited = state.trained_text(storage.read_checkpoint(path))
+            elif getattr(model, "has_weights", False):
+                self.inherited = UNKNOWN
         if stage == "fit" and self.trainer and self.trainer.world_size > 1:
             # Ranks may have resolved a branch at different moments, and nodes may hold different copies of the text.
             self.load_state_dict(self.trainer.strategy.broadcast(self.state_dict()))
@@ -255,10 +279,11 @@ class Corpus(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The position that belongs to `trainer.global_step`. It holds for any number of ranks and any batch size."""
-        return state.dump(self.text, state.settings_of(self), self.position)
+        return state.dump(self.text, state.settings_of(self), self.position, self.trained_text)
 
     def pin(self, state_dict: dict[str, Any]) -> None:
         """Read the text as a saved run did: under its rules, and at its commits of Hub datasets."""
+        vars(self).pop("_own_record", None)
         rules, commits = state.pins(state_dict)
         if (rules, commits) != (self.rules, self.text.commits):
             self.rules = rules
@@ -270,6 +295,8 @@ class Corpus(LightningDataModule):
             return  # Lightning offers the training position here too, but any text may be scored
         self.pin(state_dict)
         self.progress.reset(state.load(state_dict, self.text, lambda: state.settings_of(self)))
+        if "trained" in state_dict:
+            self.inherited = TrainedText.load(state_dict["trained"])
 
     def _scoring_loader(self, split: Split) -> ScoringLoader:
         return ScoringLoader(self.scoring_windows(split), self.batch_size, self._rank())

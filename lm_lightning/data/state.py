@@ -1,16 +1,21 @@
 """The data's part of a checkpoint: which text a run reads, under which settings, and how far it has come.
 
-The state holds `version`, `settings` and `sources`. Each source has its `name`, its `revision` (a commit, or a digest
-of its content), a digest of the options that select its text, and its position. A local source also has `trained`,
-a sample of fingerprints of its training text, which `leaks` reads.
+The state holds `version`, `settings`, `sources` and `trained`. Each source has its `name`, its `revision` (a commit, or
+a digest of its content), a digest of the options that select its text, and its position. `trained` is the `TrainedText`
+of this run and of the runs that its weights descend from.
 """
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
+from lm_lightning import storage
 from lm_lightning.data.sampling.order import Cursor, Position
 from lm_lightning.data.sampling.windows import NumberedWindows, Positions
+from lm_lightning.data.scoring import fingerprints
+from lm_lightning.data.scoring.trained import UNKNOWN, TrainedText, decode
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.store.cache import digest
 from lm_lightning.data.text import CorpusText
@@ -42,14 +47,62 @@ def selection(collection: Collection) -> str:
     return digest(collection.options.identity, collection.files["train"] if collection.streamed else None)
 
 
-def dump(text: CorpusText, settings: dict[str, Any], positions: Positions) -> dict[str, Any]:
+def identity(collection: Collection) -> str:
+    return digest(collection.version, selection(collection))
+
+
+def recipe(source_identity: str, min_chars: int, val_bytes: int | None) -> str:
+    """A digest of all that chooses a source's validation text."""
+    return digest(source_identity, min_chars, val_bytes)
+
+
+def dump(text: CorpusText, settings: dict[str, Any], positions: Positions, trained: TrainedText) -> dict[str, Any]:
     sources = [asdict(position) for position in positions]
-    for source, name, collection, sample in zip(sources, text.names, text.collections, text.samples, strict=False):
+    for source, name, collection in zip(sources, text.names, text.collections, strict=False):
         source |= {"name": name, "streamed": collection.streamed, "revision": collection.version}
         source |= {"asked_revision": collection.source.revision, "selection": selection(collection)}
-        if sample:
-            source["trained"] = sample.record
-    return {"version": text.rules, "settings": settings, "sources": sources}
+    return {"version": text.rules, "settings": settings, "sources": sources, "trained": trained.dump()}
+
+
+def find(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    """Lightning files a data module's state under its class name, which may be any corpus's."""
+    entries = (entry for entry in checkpoint.values() if isinstance(entry, dict))
+    return next((entry for entry in entries if entry.keys() >= {"version", "settings", "sources"}), None)
+
+
+def record_of(text: CorpusText) -> TrainedText:
+    """The record of a corpus's running text. A source that was not read whole is listed, with its validation text."""
+    trained = TrainedText()
+    sources = zip(text.names, text.collections, text.samples, text.held_out("validation"), strict=True)
+    for name, collection, sample, held_out in sources:
+        record = TrainedText.load(sample.record) if sample else UNKNOWN
+        unread = {"name": name, "identity": identity(collection), "held_out": held_out.digest}
+        trained += record if record.complete else replace(record, unread=[unread])
+    return trained
+
+
+def trained_text(checkpoint: dict[str, Any]) -> TrainedText:
+    """What a checkpoint records of the text that its weights were trained on."""
+    state = find(checkpoint)
+    if state is None:
+        return UNKNOWN
+    if "trained" in state:
+        return TrainedText.load(state["trained"])
+
+    # An older state has at most the 8,192 smallest fingerprints of each local source, and none of earlier weights.
+    arguments = checkpoint.get(storage.RUN, {}).get("config", {}).get("model", {}).get("init_args")
+    is_fresh = arguments is not None and not (arguments.get("init_from") or arguments.get("name"))
+    trained = TrainedText(complete=is_fresh and bool(text_sources(state)))
+    for source in text_sources(state):
+        if "trained" in source:
+            sketch = decode(source["trained"]["fingerprints"])
+            trained += TrainedText([sketch if len(sketch) == 8192 else np.append(sketch, fingerprints.END)])
+        if not source.get("trained", {}).get("complete"):
+            source_identity = digest(source["revision"], source["selection"])
+            held_out = recipe(source_identity, state["settings"]["min_chars"], state["settings"]["val_bytes"])
+            unread = {"name": source["name"], "identity": source_identity, "held_out": held_out}
+            trained += TrainedText(complete=False, unread=[unread])
+    return trained
 
 
 def text_sources(state: dict[str, Any]) -> list[dict[str, Any]]:

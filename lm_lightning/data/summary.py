@@ -6,15 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from lightning.pytorch import Trainer
 
 from lm_lightning.data.sampling.order import Cursor, Order
 from lm_lightning.data.sampling.windows import Positions
 from lm_lightning.data.scoring.held_out import HELD_OUT, HeldOut, Split
-from lm_lightning.data.scoring.overlap import NOTABLE_SHARE, TrainingSample
 from lm_lightning.data.scoring.protocol import ScoringProtocol
+from lm_lightning.data.scoring.trained import NOTABLE_SHARE, TrainedText
+from lm_lightning.data.scoring.training_sample import TrainingSample
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.store.shards import in_batches
 from lm_lightning.data.text import CorpusText
@@ -105,13 +106,18 @@ def warnings(text: CorpusText) -> Iterator[str]:
                 f"The files of {where} that are passed over ({_size(passed_bytes)}) are larger than the text that is "
                 f"trained on ({_size(trained)}). `inspect` names them and says why."
             )
-        for split, shares in sample.overlap.items():
-            for name, share in zip(text.names, shares, strict=True):
-                if share > NOTABLE_SHARE:
-                    yield (
-                        f"About {share:.0%} of the {split} text of {name} is also in the training text of {where}, "
-                        f"so its score will be too good. Remove the copy, or give other {split} text."
-                    )
+        yield from _copies(text, TrainedText.load(sample.record), where)
+
+
+def _copies(text: CorpusText, trained: TrainedText, where: str) -> Iterator[str]:
+    for split in get_args(Split):
+        for name, held_out in zip(text.names, text.held_out(split), strict=True):
+            share = trained.share_of_documents(held_out.sample()) or 0
+            if share > NOTABLE_SHARE:
+                yield (
+                    f"About {share:.0%} of the {split} text of {name} is also in the training text of {where}. "
+                    f"Remove the copy, or give other {split} text."
+                )
 
 
 def log_warnings(text: CorpusText, adopted: Tokenizer | None, reduce_vocab: bool) -> None:

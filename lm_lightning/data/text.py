@@ -2,11 +2,12 @@
 
 import glob
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 from lm_lightning.data.scoring.held_out import Exclusions, HeldOut, Split, hold_out
-from lm_lightning.data.scoring.overlap import TrainingSample, sample_training_text
+from lm_lightning.data.scoring.training_sample import TrainingSample, sample_training_text
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.sources.hub import HUB_ID, HubFiles
 from lm_lightning.data.sources.local import LocalFiles
@@ -64,6 +65,11 @@ class CorpusText:
         pairs = zip(self.sources, self.names, strict=True)
         return [self.opener(source, self.commits.get(name)) for source, name in pairs]
 
+    def local_files(self) -> Iterator[str]:
+        for collection in self.collections:
+            if not collection.streamed:
+                yield from chain.from_iterable(collection.files.values())
+
     def held_out(self, split: Split) -> list[HeldOut]:
         """Each source's text for a split, which may be empty."""
         if split not in self._held_out:
@@ -98,7 +104,7 @@ class CorpusText:
     @cached_property
     def samples(self) -> list[TrainingSample | None]:
         """What a read through each local source's training text finds. None for a stream, which is not read ahead."""
-        scored: dict[Split, list[HeldOut]] = {"validation": self.held_out("validation"), "test": self.held_out("test")}
+        scored = self.held_out("validation") + self.held_out("test")
         return [
             None if collection.streamed else sample_training_text(collection, self.exclusions, scored)
             for collection in self.collections

@@ -1,15 +1,33 @@
 """`validate` and `test`: score a split, and say exactly what was scored."""
 
+import logging
 import math
-from typing import Any
+from typing import Any, cast
 
-from lm_lightning.data import Corpus
+import lightning as L
+
+from lm_lightning.data import Corpus, leaks
 from lm_lightning.errors import require
 from lm_lightning.models import LanguageModel
 from lm_lightning.training import console
 from lm_lightning.training.loggers import run_loggers
 from lm_lightning.training.run.folder import write_results
 from lm_lightning.training.trainer import build_trainer, explaining_options
+
+log = logging.getLogger(__name__)
+
+
+class MarkScores(L.Callback):
+    """Adds `trained_share` to a run's results, and warns at the end if the validation text was trained on."""
+
+    def __init__(self, share: float | None) -> None:
+        self.share = share
+
+    def teardown(self, trainer: L.Trainer, model: L.LightningModule, stage: str) -> None:
+        cast(LanguageModel, model).results["trained_share"] = math.nan if self.share is None else self.share
+        warning = leaks.mark(self.share)
+        if warning and trainer.is_global_zero:
+            log.warning(warning)
 
 
 def split_facts(corpus: Corpus, prefix: str) -> dict[str, Any]:
@@ -58,3 +76,5 @@ def _show(results: dict[str, Any], prefix: str, sources: list[str]) -> None:
     for name in sources if len(sources) > 1 else ():
         console.show(Source=f"{name}: {console.describe_scores(results, f'{prefix}/{name}')}")
     console.show(Result=console.describe_scores(results, prefix))
+    if warning := leaks.mark(results["trained_share"]):
+        log.warning(warning)

@@ -1,9 +1,11 @@
 """Small corpora whose text says where it is from, and ways to read them as several ranks would."""
 
 import json
+import random
 import re
 import threading
 from itertools import islice
+from pathlib import Path
 
 import torch
 
@@ -12,6 +14,18 @@ from lm_lightning.data.sampling.order import Cursor
 from tests.data.hub import document
 
 SEPARATOR = 256
+
+
+def prose(seed, lines=100):
+    """Lines of about 60 random letters, which share nothing with those of another seed."""
+    choose = random.Random(seed).choices
+    return "".join(" ".join("".join(choose("abcdefghijklmnop", k=5)) for _ in range(10)) + "\n" for _ in range(lines))
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(text.encode())
+    return name
 
 
 def write_records(path, texts):

@@ -1,25 +1,19 @@
-"""What is held out, what the header says about it, and the checks that trained text is not scored."""
+"""What is held out, and what the header says about it."""
 
 import json
 import lzma
-import random
 import shutil
 from collections import Counter
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from lightning.pytorch import Trainer
 
 from lm_lightning.data import FineWeb, LocalText, MixedStream, summary
-from lm_lightning.data.leaks import check_held_out
-from lm_lightning.data.readers import Passage
-from lm_lightning.data.scoring import overlap
 from lm_lightning.data.store.cache import digest
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import ReducedTokenizer
-from tests.data.corpora import one_pass, windows, write_folder, write_records
+from tests.data.corpora import one_pass, prose, windows, write, write_folder, write_records
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SETTINGS = {"tokenizer": "bytes", "seq_len": 16}
@@ -31,38 +25,12 @@ def scratch(small_parts, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def prose(seed, lines=100):
-    """Lines of about 60 random letters, which share nothing with those of another seed."""
-    choose = random.Random(seed).choices
-    return "".join(" ".join("".join(choose("abcdefghijklmnop", k=5)) for _ in range(10)) + "\n" for _ in range(lines))
-
-
-def write(name, text):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(text.encode())
-    return name
-
-
 def local(*paths, **options):
     return LocalText(*paths, **SETTINGS | options)
 
 
 def warnings_of(corpus):
     return "\n".join(summary.warnings(corpus.text))
-
-
-def checkpoint_of(corpus, version=2):
-    """The data's part of a checkpoint. Version 1 had no fingerprints."""
-    if version == 1:
-        corpus.pin(VERSION_1)
-    state = corpus.state_dict()
-    for source in state["sources"] if version == 1 else ():
-        del source["trained"]
-    return {"global_step": 1, type(corpus).__name__: state}
-
-
-def config_of(path):
-    return {"class_path": "lm_lightning.data.LocalText", "init_args": {"path": path, **SETTINGS}}
 
 
 @pytest.mark.parametrize("as_records", [False, True])
@@ -88,13 +56,11 @@ def test_held_out_text_in_a_cache_of_version_1_is_used():
     assert list(corpus.held_out_text()) == ["as it was stored"]
 
 
-def test_a_stored_position_of_version_2_resumes_with_the_same_windows_and_knows_its_text():
+def test_a_stored_position_of_version_2_resumes_with_the_same_windows():
     saved = json.loads((FORMATS / "data_position_v2.json").read_text())
     corpus = LocalText(write_records(Path("a.jsonl"), saved["documents"]), **saved["options"])
     corpus.load_state_dict(saved["state"])
     assert windows(corpus, 2) == saved["next_windows"]
-    some = local(write("other.txt", prose(0)), write_records(Path("b.jsonl"), saved["documents"][:8]))
-    assert check_held_out(some, "validation", {"LocalText": saved["state"]}, None, allow=True) > 0.5
 
 
 def test_the_header_says_what_is_trained_on_held_out_and_left_out():
@@ -136,92 +102,11 @@ def test_validation_text_inside_the_training_text_is_warned_of(kind, monkeypatch
 
 
 def test_the_end_of_a_text_too_large_to_read_is_still_compared(monkeypatch):
-    monkeypatch.setattr(overlap, "READ_BYTES", 4000)
+    monkeypatch.setattr("lm_lightning.data.scoring.training_sample.READ_BYTES", 4000)
     monkeypatch.setattr("lm_lightning.data.store.shards.BATCH_CHARS", 1000)
     text = prose(0, 2000)
     corpus = local(write("train.txt", text), write("val.txt", text[-1500:]))
     assert "also in the training text" in warnings_of(corpus) and not corpus.text.samples[0].complete
-
-
-@given(st.text("abcé水 \n", max_size=99), st.text("abcé水 \n", max_size=99), st.integers(0, 9))
-def test_a_passage_has_the_same_fingerprints_wherever_it_stands(before, after, seed):
-    def of(*texts):
-        return set(overlap.fingerprints([Passage(text, True, True) for text in texts]).tolist())
-
-    text = prose(seed, 20)
-    assert len(of(text)) > 30 and of(text) <= of(before + text.replace("\n", "\r\n") + after)
-    assert of(text, prose(10, 20), "x") == of(text) | of(prose(10, 20)) | of("x")
-    assert not of(text) & of(prose(10, 20))
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_run_scores_its_own_held_out_text_and_no_more_wherever_the_file_is(version):
-    trained = local(write("book.txt", prose(0)), val_bytes=200)
-    checkpoint = checkpoint_of(trained, version)
-    Path("book.txt").rename("moved.txt")
-    for val_bytes in (200, 50):
-        corpus = local("moved.txt", val_bytes=val_bytes)
-        assert not check_held_out(corpus, "validation", checkpoint, config_of("book.txt"))
-        assert corpus.rules == version
-    for val_bytes in (None, 201):
-        with pytest.raises(UserError, match=r"pass --data\.val_bytes 200"):
-            check_held_out(local("moved.txt", val_bytes=val_bytes), "validation", checkpoint, config_of("book.txt"))
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_trained_text_is_refused_under_any_name_and_other_text_is_not(version, caplog):
-    notes = [prose(number, 10) for number in range(30)]
-    for number, text in enumerate(notes):
-        write(f"notes/{number}.txt", text)
-    trained = local("notes")
-    checkpoint = checkpoint_of(trained, version)
-    seen = [text for text in notes if text not in set(trained.held_out_text())]
-    other = write("other.txt", prose(100))
-
-    def check(*paths, **options):
-        return check_held_out(local(*paths), "validation", checkpoint, config_of("notes"), **options)
-
-    assert check("notes") == check(other) == check("notes", other) == 0
-    for paths in [
-        (write("one.txt", "".join(seen)),),
-        (other, "notes"),
-        (other, write("windows.txt", seen[0].replace("\n", "\r\n"))),
-        (other, write_records(Path("rows.jsonl"), [seen[1], prose(101, 10)])),
-    ]:
-        with pytest.raises(UserError, match=r"The run trained on about \d+% of the validation text"):
-            check(*paths)
-    assert check(other, write("half.txt", "".join(seen[:10]) + prose(101)), allow=True) == pytest.approx(0.5, abs=0.1)
-    assert "This is not a held-out score" in caplog.text
-
-
-def test_a_sample_of_fingerprints_stands_for_a_larger_text_that_has_gone(monkeypatch):
-    monkeypatch.setattr(overlap, "RECORDED", 400)
-    text = prose(0, 2000)
-    checkpoint = checkpoint_of(local(write("book.txt", text)))
-    Path("book.txt").unlink()
-    mixed = local(write("other.txt", prose(1)), write("val.txt", text[:30_000] + prose(2, 500)))
-    assert check_held_out(mixed, "validation", checkpoint, None, allow=True) == pytest.approx(0.5, abs=0.12)
-
-
-def test_changed_text_is_refused_when_the_checkpoint_cannot_vouch_for_it(hub, monkeypatch):
-    text = prose(0, 400)
-    older = checkpoint_of(local(write("book.txt", text)), version=1)
-    write("book.txt", text[:10_000])
-    with pytest.raises(UserError, match="may have been trained on"):
-        check_held_out(local("book.txt"), "validation", older, config_of("book.txt"))
-
-    streamed = checkpoint_of(FineWeb(val_bytes=600, **SETTINGS))
-    assert check_held_out(FineWeb(val_bytes=600, **SETTINGS), "validation", streamed, None) is None
-    for change in ({"val_bytes": 3000}, {"val_bytes": 600, "min_chars": 100}):
-        with pytest.raises(UserError, match="trained on"):
-            check_held_out(FineWeb(**SETTINGS | change), "validation", streamed, None)
-
-    monkeypatch.setattr(overlap, "READ_BYTES", 100)
-    monkeypatch.setattr("lm_lightning.data.store.shards.BATCH_CHARS", 100)
-    large = checkpoint_of(local(write_folder(Path("large"), 8, 10)))
-    for number in range(8):
-        with pytest.raises(UserError, match="The run trained on"):
-            check_held_out(local("book.txt", f"large/{number}.jsonl"), "validation", large, None)
 
 
 def test_a_report_marks_a_partial_score_and_compresses_the_same_text():

@@ -43,7 +43,7 @@ def test_a_file_of_prompts_gives_json_lines_in_order_and_the_exact_match(tuned, 
     caplog.set_level(logging.INFO, "lm_lightning")
     rows = [f"{question},{colour}" for question, colour in (QUESTIONS | {"24: grass": "blue"}).items()]
     (tmp_path / "test.csv").write_text("\n".join(["question,answer", *rows]))
-    output = ["--output", tmp_path / "out.jsonl", "--num_samples", 2]
+    output = ["--output", tmp_path / "out.jsonl", "--num_samples", 2, "--allow_trained_text"]
     run("generate", "--ckpt_path", tuned, "--prompts", tmp_path / "test.csv", *output, *GREEDY)
     found = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert [row["text"] for row in found[::2]] == [*QUESTIONS.values(), "green"] and all(r["stopped"] for r in found)

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-from pathlib import Path
 
 from lm_lightning.cli.decoding import decoding_parser, model_and_sampling, print_stream
 from lm_lightning.errors import require, require_positive
@@ -27,6 +26,8 @@ def main(argv: list[str]) -> None:
     group.add_argument("--prompt_column", help="default: found by name")
     group.add_argument("--response_column", help="the reference answers, for exact match (default: found by name)")
     group.add_argument("--encoding", help="of a file that is not UTF-8")
+    purpose = "report the exact match, with a mark, even on rows that the checkpoint was trained on"
+    group.add_argument("--allow_trained_text", nargs="?", const="true", choices=["true", "false"], help=purpose)
     args = parser.parse_args(argv)
     require_positive(**{"--num_samples": args.num_samples, "--batch_size": args.batch_size})
     for name in FILE_OPTIONS if args.prompts is None else ():
@@ -34,6 +35,7 @@ def main(argv: list[str]) -> None:
 
     from lm_lightning import storage
     from lm_lightning.cli import prompt_files
+    from lm_lightning.cli.outputs import check_output
     from lm_lightning.inference.chat import Assistant
     from lm_lightning.inference.generation import generate
     from lm_lightning.inference.tokens import tokenizer_of
@@ -41,17 +43,18 @@ def main(argv: list[str]) -> None:
 
     if args.prompts is not None:  # before the model is loaded, so that a mistake shows at once
         rows = prompt_files.read(args.prompts, (args.prompt_column, args.response_column), args.encoding)
-    if args.output:
-        storage.require_replaceable(args.output)
-        is_input = Path(args.output).resolve() == Path(args.prompts).expanduser().resolve()
-        require(not is_input, f"--output {args.output} would overwrite the prompts: name another file")
-    model, sampling = model_and_sampling(args)
+        check_output(args.output, "texts", [args.prompts], "the prompts")
+    saved = storage.read_checkpoint(args.ckpt_path) if args.name is None else {}
+    model, sampling = model_and_sampling(args, saved)
     if args.chat is None:
         args.chat = bool(tokenizer_of(model).chat_template or (args.name and ChatTemplate(model.tokenizer).own))
     assistant = Assistant(model) if args.chat else None
 
     if args.prompts is not None:
-        prompt_files.complete(model, assistant, rows, sampling, args.batch_size, args.num_samples or 1, args.output)
+        texts = prompt_files.complete(
+            model, assistant, rows, sampling, args.batch_size, args.num_samples or 1, args.output
+        )
+        prompt_files.report_matches(rows, texts, saved, allow=args.allow_trained_text == "true")
     elif assistant and args.prompt:
         answer = assistant.stream(Conversation([{"role": "user", "content": args.prompt}]), sampling)
         print_stream(itertools.chain([f"{args.prompt}\n"], answer))

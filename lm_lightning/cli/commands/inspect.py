@@ -4,15 +4,15 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
 
 from lm_lightning import storage
 from lm_lightning.cli import building, options
+from lm_lightning.cli.outputs import check_output
 from lm_lightning.data import Chat, Corpus, summary, survey
-from lm_lightning.errors import printable, require
+from lm_lightning.errors import printable
 
 NAMED_FILES = 5
 SAMPLE_CHARS = 300
@@ -22,8 +22,8 @@ def main(argv: list[str]) -> None:
     parser = options.run_parser("inspect", "Show what a config will train on, before any compute is spent.")
     parser.add_argument("--output", type=str | None, help="A JSON file for the whole report.")
     config = options.parse(parser, argv)
-    require(not (config.output and Path(config.output).is_dir()), f"--output {config.output} is a folder: name a file")
     corpus = training_corpus(config)
+    check_output(config.output, "report", corpus.text.local_files())
     budget, tokenizer = budget_tokens(config, corpus), corpus.tokenizer
     sources = survey.describe(corpus, budget) if corpus.sources() else []
     warnings, more = list(summary.warnings(corpus.text)), {}

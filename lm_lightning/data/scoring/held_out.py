@@ -6,7 +6,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import groupby, islice
+from itertools import cycle, groupby, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,6 +29,7 @@ SHARE = 10
 DOCUMENT_SHARE = 6
 """At most one document in this many is held out, however small the documents are."""
 HASH_BYTES = 12
+COMPARED_BYTES, PIECE_CHARS = 2**20, 4096
 
 
 @dataclass
@@ -51,6 +52,14 @@ class HeldOut:
         if self.path:
             with self.path.open("rb") as file:
                 yield from (Passage(*json.loads(line)) for line in file)
+
+    def sample(self) -> Iterator[str]:
+        """The passages to compare with training text: all of them, or evenly spaced pieces of a large text."""
+        is_kept = cycle([True] + [False] * (self.bytes // COMPARED_BYTES))
+        for passage in self.passages():
+            starts = [start for start in range(0, len(passage.text), PIECE_CHARS) if next(is_kept)]
+            if starts:
+                yield "".join(passage.text[start : start + PIECE_CHARS] for start in starts)
 
     def documents(self) -> Iterator[str]:
         return ("".join(texts) for texts in self.by_document())
