@@ -24,6 +24,8 @@ FORMAT = 2
 """Format 2 added the schedule's state, and the frozen base. Format 1 is still read."""
 BASE_FILE = "base-{}.pt"
 """The frozen weights of a LoRA run, by digest. They are written once, and `read_checkpoint` puts them back."""
+WEIGHTS = ("state_dict", "current_model_state")
+"""Where a checkpoint has weights. `WeightAveraging` puts its average in the first, and the model's in the second."""
 
 
 @contextmanager
@@ -69,13 +71,14 @@ def write_text(path: str | Path, text: str) -> None:
 def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
     """Write a checkpoint. The tensors that its model lists as frozen go to a file beside it, unless they are there."""
     if frozen := checkpoint.get(KEY, {}).get("frozen"):
-        weights = dict(checkpoint["state_dict"])
-        base = {name: weights.pop(name) for name in frozen}
+        copies = {key: dict(checkpoint[key]) for key in WEIGHTS if key in checkpoint}
+        for weights in copies.values():  # the last copy is the model's own, so its frozen tensors are the ones kept
+            base = {name: weights.pop(name) for name in frozen}
         digest = _digest(base)
         if not (base_path := _base_file(Path(path), digest)).exists():
             with replacing(base_path) as file:
                 torch.save({"digest": digest, "weights": base}, file)
-        checkpoint = checkpoint | {"state_dict": weights, KEY: checkpoint[KEY] | {"base": digest}}
+        checkpoint = checkpoint | copies | {KEY: checkpoint[KEY] | {"base": digest}}
     with replacing(path) as file:
         torch.save(checkpoint, file)
 
@@ -152,7 +155,8 @@ def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
         )
         base = _load(base_path, mapped)
         require(isinstance(base, dict) and base.get("digest") == digest, f"{base_path} is not the base of {path}")
-        checkpoint["state_dict"] |= base["weights"]
+        for key in checkpoint.keys() & WEIGHTS:
+            checkpoint[key] = base["weights"] | checkpoint[key]
     return checkpoint
 
 

@@ -1,5 +1,6 @@
 """What `fit` adds to Lightning. Each callback has one job, and also works alone in a plain `Trainer`."""
 
+from lm_lightning.training.callbacks.averaging import KeepFrozenWeights
 from lm_lightning.training.callbacks.budget import ClosingValidation, TimeBudget
 from lm_lightning.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpoints
 from lm_lightning.training.callbacks.divergence import StopOnDivergence
@@ -14,6 +15,7 @@ __all__ = [
     "Checkpoints",
     "ClosingValidation",
     "ExactResume",
+    "KeepFrozenWeights",
     "OutOfMemoryRetry",
     "SafeSignals",
     "Samples",

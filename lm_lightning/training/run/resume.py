@@ -66,7 +66,7 @@ def _read(path: Path) -> Start:
     checkpoint = storage.read_checkpoint(path)
     run = checkpoint.get(RUN, {})
     require("config" in run, f"{path} holds no run that fit can resume: start from its weights with --model.init_from")
-    large = ("state_dict", "current_model_state", "averaging_state", "optimizer_states", "callbacks")
+    large = (*storage.WEIGHTS, "averaging_state", "optimizer_states", "callbacks")
     others = {key: value for key, value in checkpoint.items() if key not in large}
     return Start(path, checkpoint["global_step"], checkpoint[storage.KEY], run, others, run["named"])
 
