@@ -1,6 +1,7 @@
 """Lightning's `Trainer` with this project's defaults."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lm_lightning.errors import UserError, require
@@ -16,6 +19,8 @@ from lm_lightning.training.callbacks import AtomicCheckpointIO
 from lm_lightning.training.callbacks.budget import StepTimer
 from lm_lightning.training.callbacks.progress import Progress
 from lm_lightning.training.ranks import end_with_parent, started_by_rank_zero
+
+log = logging.getLogger(__name__)
 
 
 def as_list(value: Any) -> list[Any]:
@@ -63,13 +68,25 @@ def build_trainer(options: dict[str, Any], loggers: list[Any]) -> L.Trainer:
         "enable_autolog_hparams": False,  # `fit` logs the whole config
         "use_distributed_sampler": False,
     }
-    if options["devices"] == "auto":
+    if _is_only_slurm_task(plugins):
+        # Lightning expects SLURM to start a task for each device. With this plugin, it starts the ranks itself.
+        require(options["num_nodes"] == 1, "this SLURM job has one task: for several nodes, pass --ntasks-per-node")
+        plugins.append(LightningEnvironment())
+    elif options["devices"] == "auto":
         ours |= hardware.launched_layout()
     with explaining_options(ValueError, TypeError, RuntimeError, ImportError):
         if options["max_time"]:
             callbacks.append(StepTimer(options["max_time"]))
         trainer = L.Trainer(**options | ours)
+        if isinstance(trainer.strategy, ParallelStrategy) and trainer.strategy.cluster_environment:
+            trainer.strategy.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)
 
+    visible = trainer.accelerator.auto_device_count()
+    if options["devices"] == "auto" and trainer.num_devices < visible and trainer.is_global_zero:
+        log.warning(
+            f"The run uses {trainer.num_devices} of each node's {visible} devices, one for each process that was "
+            f"launched. To use them all, pass --ntasks-per-node={visible} to SLURM, or --nproc-per-node to torchrun."
+        )
     if trainer.strategy.root_device.type == "cpu":
         hardware.keep_freed_memory()
         if options["accelerator"] == "auto":
@@ -77,3 +94,9 @@ def build_trainer(options: dict[str, Any], loggers: list[Any]) -> L.Trainer:
     if started_by_rank_zero(trainer):
         end_with_parent()
     return trainer
+
+
+def _is_only_slurm_task(plugins: list[Any]) -> bool:
+    """Whether SLURM started just this process, and neither torchrun nor a plugin describes the other ranks."""
+    is_described = TorchElasticEnvironment.detect() or any(isinstance(each, ClusterEnvironment) for each in plugins)
+    return os.environ.get("SLURM_NTASKS") == "1" and not is_described
