@@ -1,4 +1,4 @@
-# Teach an instruct model from conversations, with LoRA: add --data.path FILE. Minutes on two cores. See docs/finetune.md.
+# Teach an instruct model from conversations, with LoRA: add --data.path FILE. See docs/finetune.md.
 model:
   class_path: lm_lightning.models.Pretrained
   init_args:
@@ -20,9 +20,9 @@ data:
     seq_len: 2048  # longer conversations are left out, and counted
     batch_size: 1
     val_bytes: 50000  # null holds out 5% of a large file, up to 2 MB
-# The run ends at the first of these two. On the command line, --trainer.max_epochs replaces both.
-max_tokens: 100000
+# Two passes over the file, and more if that is under 20 steps. A budget on the command line replaces both numbers.
+least_steps: 20
 trainer:
-  max_epochs: 3
+  max_epochs: 2
   log_every_n_steps: 5
-val_every: 25
+val_every: 0.25  # four times in a run of any length

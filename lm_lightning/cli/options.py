@@ -167,15 +167,24 @@ def parse_unsized(parser: LightningArgumentParser, argv: list[str]) -> Namespace
             resolved += [owner, f'{{"{name}": null}}'] if value == "null" else [f"{flag}={value}"]
         else:
             resolved.append(word)
-    given = [config_keys(name) & BUDGETS.keys() for name in config_files(argv)]
+    places = [config_keys(name) for name in config_files(argv)]
     config = parser.parse_args(resolved)
     require(0 <= config.seed_everything < 2**32, "--seed_everything must be from 0 to 4294967295")
-
-    given.append({name for name in flags(argv) & BUDGETS.keys() if config[name] != BUDGETS[name]})
-    latest = next((names for names in reversed(given) if names), set(BUDGETS))
-    for name in BUDGETS.keys() - latest:
-        config[name] = BUDGETS[name]
+    places.append(flags(argv) - {name for name, unset in BUDGETS.items() if config[name] == unset})
+    _keep_last_budget(config, places)
     return config
+
+
+def _keep_last_budget(config: Namespace, places: list[set[str]]) -> None:
+    """Unset all of a budget that a later one replaces. `places` are the options of each config, and then the flags."""
+    given: set[str] = set()
+    for names in reversed(places):
+        given |= names
+        if given & BUDGETS.keys():
+            for name, unset in (BUDGETS | {"least_steps": None}).items():
+                if name not in given:
+                    config[name] = unset
+            return
 
 
 def config_text(path: Path) -> str:

@@ -1,6 +1,7 @@
 """The hooks through which Lightning trains, scores and restores a `LanguageModel`, in the order of a run."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -165,14 +166,15 @@ class LightningHooks(L.LightningModule):
         norm = fast(scale_and_clip, "Clipping")(grads, tokens, weight, max_norm)
         if by_value and gradient_clip_val:
             torch.nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
-        failed = self.totals.finish_step(norm, self._current_lr(optimizer), fast(count_step, "Counting"))
+        failed = self.totals.finish_step(norm, self.current_lr(optimizer), fast(count_step, "Counting"))
         if not self._scales_loss:  # a loss scaler skips the step by itself
             skip_if(failed, optimizer)  # the ranks agree, because their gradients are equal
         if isinstance(optimizer, Muon):
             optimizer.in_shares = trainer.world_size > 1
             optimizer.update = fast(muon_update, "Muon", tolerance=0.5)  # its iteration magnifies bfloat16 rounding
 
-    def _current_lr(self, optimizer: Any) -> float:
+    def current_lr(self, optimizer: Any) -> float:
+        """The rate of the coming update, as it is logged under `lr`."""
         schedules = [each.scheduler for each in self.trainer.lr_scheduler_configs]
         if schedules and isinstance(schedules[0], Schedule):
             return self.optim.lr * schedules[0].factor
@@ -243,6 +245,8 @@ class LightningHooks(L.LightningModule):
         trainer: Any = self.trainer
         scores = self._scores.pop("current").compute()
         if trainer.sanity_checking:
+            if trainer.num_sanity_val_steps == math.inf:  # a check of the whole split is the score before training
+                self.results |= {f"before/val/{name}": value for name, value in scores.items()}
             return
         prefix, split = ("test", "test") if trainer.testing else ("val", "validation")
         if hasattr(trainer.datamodule, "is_partial"):

@@ -37,11 +37,19 @@ def describe_devices(trainer: L.Trainer) -> str:
     return f"{count}{hardware.device_name(trainer.strategy.root_device)}, precision {trainer.precision}"
 
 
+def score_text(value: float, decimals: int) -> str:
+    """A score with this many decimals. One of a diverged model, such as a PPL of 1e59, gets an exponent instead."""
+    return f"{value:.{decimals}f}" if value < 1e6 else f"{value:.2e}"
+
+
 def describe_scores(results: Mapping[str, Any], prefix: str) -> str:
-    formats = {"loss": "loss {:.4f}", "ppl": "PPL {:.2f}", "bpb": "BPB {:.4f}", "xz_bpb": "xz gets {:.2f}"}
-    formats |= {"accuracy": "accuracy {:.3f}", "chance": "chance {:.3f}"}  # a probe's, and then those at other lengths
+    labels = {"loss": ("loss", 4), "ppl": ("PPL", 2), "bpb": ("BPB", 4), "xz_bpb": ("xz gets", 2)}  # and decimals
+    labels |= {"accuracy": ("accuracy", 3), "chance": ("chance", 3)}  # a probe's, and then those at other lengths
     factors = [name.rpartition("_")[2] for name in results if name.startswith(f"{prefix}/accuracy_")]
-    formats |= {f"accuracy_{factor}": f"at {factor} the length {{:.3f}}" for factor in factors}
-    values = {name: results.get(f"{prefix}/{name}") for name in formats}
-    scores = ", ".join(formats[name].format(value) for name, value in values.items() if value is not None)
+    labels |= {f"accuracy_{factor}": (f"at {factor} the length", 3) for factor in factors}
+    scores = ", ".join(
+        f"{label} {score_text(results[f'{prefix}/{name}'], decimals)}"
+        for name, (label, decimals) in labels.items()
+        if results.get(f"{prefix}/{name}") is not None
+    )
     return scores + (" (partial: only a part of the split was scored)" if results.get(f"{prefix}/partial") else "")

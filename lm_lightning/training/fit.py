@@ -1,6 +1,7 @@
 """`fit`: give Lightning's trainer our callbacks, train, and write the results."""
 
 import logging
+import math
 import shlex
 import signal
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError
 from lm_lightning.models import LanguageModel, estimates
 from lm_lightning.training import callbacks, console, hardware
-from lm_lightning.training.callbacks.budget import StayStopped, early_stop_reason
+from lm_lightning.training.callbacks.budget import AnnounceRateChange, StayStopped, early_stop_reason
 from lm_lightning.training.callbacks.divergence import ADVICE, Diverged
 from lm_lightning.training.callbacks.signals import Stopped
 from lm_lightning.training.evaluate import split_facts
@@ -97,6 +98,8 @@ class Run:
                 plan.merge(self.merged)
                 log.info(f"Using micro-batches of {plan.batch_size}: smaller ones would leave the GPU idle.")
         plan.apply(trainer, self.corpus)
+        if self.model.has_weights and not trainer.num_sanity_val_steps:
+            trainer.num_sanity_val_steps = math.inf  # the whole split, which gives the score before training
         hardware.return_freed_memory()
         if memory or self.model.acceleration.compile not in ("auto", False):
             hardware.keep_compiler_cache(self.corpus.cache.folder / "compiler")
@@ -120,8 +123,10 @@ class Run:
             *(callback for callback in trainer.callbacks if not isinstance(callback, Checkpoint)),
             *([self.samples] if settings.sample_tokens else []),
             StayStopped(),
+            AnnounceRateChange(),
+            callbacks.KeepFrozenWeights(),
             callbacks.ClosingValidation(),
-            callbacks.StopOnDivergence(settings.max_skipped_steps),
+            callbacks.StopOnDivergence(settings.max_skipped_steps, settings.max_diverged_steps),
             callbacks.ExactResume(),
             RunRecord(self.config, self.plan.global_batch, self.merged, self.precision, self.start),
             self.retry,
@@ -133,6 +138,8 @@ class Run:
         """Prepare the folder and the loggers, and print the header."""
         trainer, start, plan = self.trainer, self.start, self.plan
         open_folder(self.folder, start, self.config)
+        if start and start.step < plan.steps:
+            self.folder.result.unlink(missing_ok=True)  # the run is unfinished again
         for logger in run_loggers(trainer):
             logger.open(self.folder, start.step if start else 0, start.scored_tokens if start else 0)
         for any_logger in trainer.loggers:
@@ -146,6 +153,9 @@ class Run:
         batch = f"{plan.global_batch} x {plan.seq_len} tokens"
         batch += f" ({plan.accumulation} micro-batches)" if plan.accumulation > 1 else ""
         length = f"{plan.steps:,} steps of {batch}: {console.short(plan.steps * plan.step_tokens)} tokens"
+        if plan.pass_windows:
+            passes = f"{plan.steps * plan.global_batch / plan.pass_windows:.3g}"
+            length += f", {passes} {'pass' if passes == '1' else 'passes'}"
         console.show(
             Model=console.describe_model(self.model),
             Corpus=self.corpus.summary(),
@@ -185,9 +195,7 @@ class Run:
 
         best_step = results.get("best/step", results["step"])
         if "val/loss" in results:
-            earlier = f"; the best was {self.checkpoints.best_score:.4f}, at step {best_step:,}"
-            scores = console.describe_scores(results, "val")
-            console.show(Result=f"validation {scores}{earlier if best_step != results['step'] else ''}")
+            self._show_scores(results, best_step)
         if self.saves and "val/accuracy" not in results:  # a probe has no text to generate
             best = self.folder.last if best_step == results["step"] else self.folder.best
             flags = f"--ckpt_path {shlex.quote(str(best))}"
@@ -197,6 +205,18 @@ class Run:
             console.show(
                 Next="python -m lm_lightning " + (f"chat {flags}" if is_chat else f'generate {flags} --prompt "The"')
             )
+
+    def _show_scores(self, results: dict[str, Any], best_step: int) -> None:
+        name = "val/bpb" if "val/bpb" in results else "val/loss"
+        best = results.get(f"best/{name}", results[name])
+        scores = f"validation {console.describe_scores(results, 'val')}"
+        if best_step != results["step"]:
+            scores += f"; the best was {console.score_text(best, 4)}, at step {best_step:,}"
+        if f"before/{name}" in results:
+            console.show(Before=f"validation {console.describe_scores(results, 'before/val')}")
+            if best >= results[f"before/{name}"]:
+                scores += "\nTraining did not improve the score: try more data, or a lower --model.optim.lr"
+        console.show(Result=scores)
 
     def _leave(self, stop: BaseException) -> NoReturn:
         """Say why the run ended early, and what is saved."""
@@ -211,8 +231,9 @@ class Run:
         if isinstance(stop, Stopped):
             log.info(f"Stopped by {signal.Signals(stop.signum).name}. {saved}Run the same command to resume.")
         elif isinstance(stop, Diverged):
-            kept = f"{last} is from step {step}" if step else "Nothing was saved"
-            raise UserError(f"{stop}. {kept}.\n{ADVICE}") from stop
+            steps = {last: step, self.folder.best: self.checkpoints.best_step}
+            kept = ", and ".join(f"{path} is from step {at:,}" for path, at in steps.items() if at)
+            raise UserError(f"{stop}. {kept or 'Nothing was saved'}.\n{ADVICE}") from stop
         elif self.signals.data_failed:
             raise UserError(f"{stop}\n{saved}Run the same command to resume.") from stop
         raise stop

@@ -86,6 +86,16 @@ class NotFinite(L.Callback):
             model.blocks[0].up.weight.register_hook(poison)
 
 
+class HugeLoss(L.Callback):
+    """Magnifies the logits in steps first to last, counted from 1."""
+
+    def __init__(self, first: int, last: int):
+        self.steps = range(first, last + 1)
+
+    def on_train_batch_start(self, trainer, model, *_):
+        model.logit_scale = 1000.0 if trainer.global_step + 1 in self.steps else 1.0
+
+
 class SmallMemory(L.Callback):
     """From a step on, more than `fits` windows at once ask for more memory than any machine has."""
 

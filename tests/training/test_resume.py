@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -251,6 +252,33 @@ def test_a_run_that_diverged_fails_also_when_it_is_run_again(tmp_path, story, ex
         with pytest.raises(UserError, match=f"diverged.*{message}"):
             run(*tiny(tmp_path, story, *extra))
     assert not (tmp_path / "result.json").exists()
+
+
+def test_a_loss_that_stays_blown_up_stops_the_run_soon_and_a_spike_does_not(tmp_path, story, capsys):
+    patience = ["--max_diverged_steps", 4, "--val_every", 3]
+    run(*tiny(tmp_path / "spike", story, *patience, *plant("HugeLoss", first=4, last=7), steps=9))
+    assert max(column(tmp_path / "spike", "train/loss")) > 100 and result(tmp_path / "spike")["step"] == 9
+    for _ in range(2):  # the second time from the checkpoint of step 6
+        with pytest.raises(UserError, match=r"by step 4: at step 8, .*from step 6, and .*best.ckpt is from step 3"):
+            run(*tiny(tmp_path / "run", story, *patience, *plant("HugeLoss", first=4, last=999), steps=999))
+    assert re.search(r"PPL \d\.\d\de\+\d+", shown := capsys.readouterr().out) and not re.search(r"PPL \d{7}", shown)
+
+
+def test_a_diverged_run_names_its_best_checkpoint_when_it_has_no_other(tmp_path, story):
+    with pytest.raises(UserError, match=r"step 8\. \S*best.ckpt is from step 6"):
+        run(*tiny(tmp_path, story, "--max_skipped_steps", 4, *plant("NotFinite", first=5, last=99)))
+
+
+def test_an_extended_run_says_its_new_rate_and_has_no_result_until_it_ends(tmp_path, story, caplog):
+    run(*tiny(tmp_path, story, steps=6))
+    with pytest.raises(SystemExit):
+        run(*tiny(tmp_path, story, *plant("Signal", step=6)))
+    old, new = column(tmp_path, "lr")[-2:]
+    assert new > 2 * old and f"goes from {old:.2e} to {new:.2e}" in caplog.text
+    assert not (tmp_path / "result.json").exists()
+    caplog.clear()
+    run(*tiny(tmp_path, story))
+    assert result(tmp_path)["step"] == 12 and "learning rate" not in caplog.text
 
 
 def test_a_run_that_max_time_stopped_stays_stopped(tmp_path, story, capsys):

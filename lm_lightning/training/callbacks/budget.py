@@ -1,5 +1,7 @@
 """When a run ends, and what happens at its end."""
 
+import logging
+import math
 from typing import Any
 
 import lightning as L
@@ -8,6 +10,8 @@ from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lm_lightning.training.callbacks.loop_state import step_has_ended
 from lm_lightning.training.callbacks.speed import Speed
 from lm_lightning.training.ranks import Ranks
+
+log = logging.getLogger(__name__)
 
 GUESSED_STEPS = 1000  # the length of a timed schedule, until a step has been timed
 
@@ -55,6 +59,26 @@ class TimeBudget(L.Callback):
         limit = trainer.max_steps if trainer.max_steps > 0 else step + to_come
         trainer.lightning_module.total_steps = min(limit, step + to_come)
         trainer.should_stop = trainer.should_stop or not to_come
+
+
+class AnnounceRateChange(L.Callback):
+    """Say so when a resumed run leaves the learning rate that it had planned, as it does under another budget."""
+
+    def __init__(self) -> None:
+        self.planned: float | None = None
+
+    def on_load_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+        self.planned = checkpoint["optimizer_states"][0]["param_groups"][0]["lr"]
+
+    def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
+        optimizer, last_lr = trainer.optimizers[0], model.totals.latest.get("lr")
+        if self.planned is None or last_lr is None or not trainer.is_global_zero:
+            return
+        if not math.isclose(self.planned, optimizer.param_groups[0]["lr"], rel_tol=0.1):
+            log.warning(
+                f"The schedule follows the new budget and options, so the learning rate goes from {last_lr:.2e} to "
+                f"{model.current_lr(optimizer):.2e}. A branch can choose another --model.optim.lr."
+            )
 
 
 class StepTimer(Timer):

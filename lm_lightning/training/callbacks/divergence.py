@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning as L
 
+from lm_lightning.models import LanguageModel
 from lm_lightning.storage import RUN
 from lm_lightning.training.callbacks.loop_state import is_ending, step_has_ended
 from lm_lightning.training.ranks import SharedError
@@ -17,26 +18,36 @@ class Diverged(SharedError):
 
 
 class StopOnDivergence(L.Callback):
-    """Raise `Diverged` after `max_skipped_steps` skipped steps in a row, or at the end of a run that was ruined.
+    """Raise `Diverged` when the gradient stays not finite, when the loss stays blown up, or at the end of a ruined run.
 
-    A run is ruined if most of its steps were skipped, if its validation loss is not finite, or if its last training
-    loss is more than twice both its first loss and the loss of a uniform guess.
+    A loss has blown up if it is more than twice both the run's first loss and the loss of a uniform guess. A run is
+    ruined if most of its steps were skipped, if its validation loss is not finite, or if its last loss has blown up.
+
+    Args:
+        max_skipped_steps: How many steps in a row may be skipped.
+        max_diverged_steps: For how many steps the logged loss may stay blown up. A shorter spike passes.
     """
 
-    def __init__(self, max_skipped_steps: int = 50) -> None:
+    def __init__(self, max_skipped_steps: int = 50, max_diverged_steps: int = 30) -> None:
         self.max_skipped_steps = max_skipped_steps
+        self.max_diverged_steps = max_diverged_steps
         self.first_loss: float | None = None
+        self.blown_up_at: int | None = None  # the first logged step of the spike in progress
 
     def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.global_step <= 1 and self.first_loss is None:
+        step = trainer.global_step
+        if step <= 1 and self.first_loss is None:
             loss = float(outputs["loss"]) * trainer.accumulate_grad_batches
             self.first_loss = trainer.strategy.broadcast(loss)
         # Reading the count waits for the device, so it is read only where logging has waited already.
-        is_logged = trainer.global_step % (trainer.log_every_n_steps or 10) == 0 or is_ending(trainer)
+        is_logged = step % (trainer.log_every_n_steps or 10) == 0 or is_ending(trainer)
         if not (is_logged and step_has_ended(trainer, batch_idx)):
             return
         if (streak := int(model.totals.skipped_in_a_row)) >= self.max_skipped_steps:
-            raise Diverged(f"the gradient was not finite for {streak} steps in a row, up to step {trainer.global_step}")
+            raise Diverged(f"the gradient was not finite for {streak} steps in a row, up to step {step}")
+        self.blown_up_at = (self.blown_up_at or step) if self._has_blown_up(model) else None
+        if self.blown_up_at and step - self.blown_up_at >= self.max_diverged_steps:
+            raise Diverged(f"the run diverged by step {self.blown_up_at:,}: at step {step:,}, {_describe_loss(model)}")
 
     def on_fit_end(self, trainer: L.Trainer, model: Any) -> None:
         skipped, steps = int(model.totals.skipped), trainer.global_step
@@ -44,12 +55,20 @@ class StopOnDivergence(L.Callback):
             raise Diverged(f"the run diverged: the gradient was not finite in {skipped} of its {steps} steps")
         if not math.isfinite(loss := model.results.get("val/loss", 0)):
             raise Diverged(f"the run diverged: its validation loss is {loss}")
-        uniform = math.log(model.vocab_size)
-        if (loss := model.results.get("train/loss", 0)) > 2 * max(uniform, self.first_loss or 0):
-            raise Diverged(f"the run diverged: its training loss is {loss:.3g}, and a uniform guess has {uniform:.3g}")
+        if self._has_blown_up(model):
+            raise Diverged(f"the run diverged: {_describe_loss(model)}")
+
+    def _has_blown_up(self, model: LanguageModel) -> bool:
+        return model.results.get("train/loss", 0) > 2 * max(math.log(model.vocab_size), self.first_loss or 0)
 
     def on_save_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint.setdefault(RUN, {})["first_loss"] = self.first_loss
+        checkpoint.setdefault(RUN, {}).update(first_loss=self.first_loss, blown_up_at=self.blown_up_at)
 
     def on_load_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
-        self.first_loss = checkpoint.get(RUN, {}).get("first_loss")
+        saved = checkpoint.get(RUN, {})
+        self.first_loss, self.blown_up_at = saved.get("first_loss"), saved.get("blown_up_at")
+
+
+def _describe_loss(model: LanguageModel) -> str:
+    loss, uniform = model.results["train/loss"], math.log(model.vocab_size)
+    return f"its training loss is {loss:.3g}, and a uniform guess has {uniform:.3g}"

@@ -34,7 +34,8 @@ class OutOfMemoryRetry(L.Callback):
         self.save = save
         self._is_updating = False
         self._scratch: tempfile.TemporaryDirectory | None = None
-        self._saved: Path | None = None  # the state to retry from
+        self._saved: Path | None = None  # the state to retry from, if training had begun
+        self._can_retry = False
 
     def fit(self, trainer: Any, model: Any, corpus: Any, ckpt_path: str | Path | None = None) -> None:
         for needed in (ExactResume(), self):
@@ -51,7 +52,7 @@ class OutOfMemoryRetry(L.Callback):
                 self._scratch.cleanup()
 
     def _try_fit(self, trainer: L.Trainer, model: Any, corpus: Any, ckpt_path: str | Path | None) -> bool:
-        self._saved = None
+        self._saved, self._can_retry = None, False
         try:
             trainer.fit(model, datamodule=corpus, ckpt_path=ckpt_path)
         except (RuntimeError, MemoryError) as error:
@@ -69,7 +70,8 @@ class OutOfMemoryRetry(L.Callback):
     def on_exception(self, trainer: L.Trainer, model: Any, error: BaseException) -> None:
         """Save the last whole step. Several ranks cannot, as the others are waiting for this one's gradients."""
         is_whole = trainer.optimizers and not self._is_updating and not weights_may_be_swapped(trainer)
-        if is_out_of_memory(error) and is_whole and trainer.world_size == 1:
+        self._can_retry = bool(is_out_of_memory(error) and is_whole and trainer.world_size == 1)
+        if self._can_retry and not trainer.sanity_checking:  # a resumed run would skip the sanity check
             if self.save:
                 self.save(trainer)
             Path(trainer.default_root_dir).mkdir(parents=True, exist_ok=True)
@@ -88,7 +90,7 @@ class OutOfMemoryRetry(L.Callback):
         size = largest_divisor(corpus.batch_size * math.gcd(*counts.values()), corpus.batch_size // 2)
         counts = {name: count * corpus.batch_size // size for name, count in counts.items()}
         accumulation = counts["accumulate_grad_batches"]
-        if not self._saved:
+        if not self._can_retry:
             flags = f"--data.batch_size {size} --trainer.accumulate_grad_batches {accumulation}"
             raise UserError(f"out of memory. The same run takes less with {flags}")
         log.warning(f"Out of memory: continuing with micro-batches of {size}, {accumulation} to a step.")

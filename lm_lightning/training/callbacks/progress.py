@@ -8,7 +8,7 @@ import lightning as L
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from lm_lightning.training.console import describe_scores, short
+from lm_lightning.training.console import describe_scores, score_text, short
 
 LINE_SECONDS = 20  # between progress lines in a log file
 BAR = "{percentage:3.0f}% {bar} step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
@@ -23,6 +23,7 @@ class Progress(ProgressBar):
         self.is_terminal = sys.stderr.isatty()
         self._training: tqdm | None = None
         self._scoring: tqdm | None = None
+        self._printed_at: dict[str, float] = {}  # for each kind of line
 
     def enable(self) -> None:
         self.enabled = True
@@ -34,7 +35,7 @@ class Progress(ProgressBar):
     def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
         self._first_step = trainer.global_step
         self._started_at = time.monotonic()
-        self._printed_at = self._started_at - LINE_SECONDS / 2
+        self._printed_at["training"] = self._started_at - LINE_SECONDS / 2
         self._training = self._bar(initial=trainer.global_step, total=trainer.max_steps, bar_format=BAR)
 
     def on_train_batch_end(self, trainer: L.Trainer, model: Any, *_: Any) -> None:
@@ -44,12 +45,12 @@ class Progress(ProgressBar):
         status = []
         if results.keys() >= {"train/loss", "lr", "perf/tokens_per_s"}:
             speed = short(results["perf/tokens_per_s"])
-            status = [f"loss {results['train/loss']:.3f}, lr {results['lr']:.2e}, {speed} tokens/s"]
+            status = [f"loss {score_text(results['train/loss'], 3)}, lr {results['lr']:.2e}, {speed} tokens/s"]
         if self.is_terminal:
             self._training.total = total
             self._training.set_postfix_str("".join(status), refresh=False)
             self._training.update(step - self._training.n)
-        elif self._is_time_to_print():
+        elif self._is_time_to_print("training"):
             spent = time.monotonic() - self._started_at - model.acceleration.seconds
             left = (total - step) * spent / (step - self._first_step)
             print(", ".join([f"step {step}/{total}", *status, f"{tqdm.format_interval(left)} left"]), flush=True)
@@ -57,19 +58,20 @@ class Progress(ProgressBar):
     def on_validation_start(self, trainer: Any, model: Any) -> None:
         batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
         self._scoring = self._bar(desc="scoring", total=sum(batches), unit="batch")
-        self._printed_at = time.monotonic()
+        self._printed_at["scoring"] = time.monotonic()
 
     def on_validation_batch_end(self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:  # type: ignore[override]
         assert self._scoring is not None
         self._scoring.update()
-        if self.enabled and not self.is_terminal and self._is_time_to_print():
+        if self.enabled and not self.is_terminal and self._is_time_to_print("scoring"):
             print(f"scoring, batch {batch_idx + 1}/{self._scoring.total}", flush=True)
 
     def on_validation_end(self, trainer: L.Trainer, model: Any) -> None:
         assert self._scoring is not None
         self._scoring.close()
-        if self.enabled and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            tqdm.write(f"step {trainer.global_step}: validation {describe_scores(model.results, 'val')}")
+        scores = describe_scores(model.results, "before/val" if trainer.sanity_checking else "val")
+        if self.enabled and trainer.state.fn == "fit" and scores:
+            tqdm.write(f"step {trainer.global_step}: validation {scores}")
             sys.stdout.flush()
 
     on_test_start = on_validation_start  # type: ignore[assignment]
@@ -86,7 +88,7 @@ class Progress(ProgressBar):
     def _bar(self, **options: Any) -> tqdm:
         return tqdm(disable=not (self.enabled and self.is_terminal), leave=False, dynamic_ncols=True, **options)
 
-    def _is_time_to_print(self) -> bool:
-        if is_time := time.monotonic() - self._printed_at > LINE_SECONDS:
-            self._printed_at = time.monotonic()
+    def _is_time_to_print(self, kind: str) -> bool:
+        if is_time := time.monotonic() - self._printed_at[kind] > LINE_SECONDS:
+            self._printed_at[kind] = time.monotonic()
         return is_time

@@ -47,12 +47,18 @@ class SafeSignals(L.Callback):
         self._previous_handlers: dict[int, Any] = {}
 
     def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
+        self._install(trainer)
+        self._is_fetching = True
+
+    def on_sanity_check_start(self, trainer: L.Trainer, model: Any) -> None:
+        self._install(trainer)
+
+    def _install(self, trainer: L.Trainer) -> None:
         """Lightning has just installed its handlers, so ours replace them."""
         self.ranks = Ranks(trainer)
         self._launcher = trainer.strategy.launcher
         self._pid = os.getpid()
-        self._is_fetching = True
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and not self._previous_handlers:
             self._previous_handlers = {signum: signal.signal(signum, self._handle) for signum in STOP_SIGNALS}
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
@@ -82,10 +88,11 @@ class SafeSignals(L.Callback):
 
     def on_validation_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         """A pre-empted job has no time to finish a long validation. `ExactResume` repeats it."""
-        if trainer.state.fn != "fit" or trainer.sanity_checking or weights_may_be_swapped(trainer):
+        if trainer.state.fn != "fit" or weights_may_be_swapped(trainer):
             return
         if signum := int(self.ranks.largest(self.signum)[0]):
-            self.save(trainer)
+            if not trainer.sanity_checking:  # before step 1 there is nothing to save
+                self.save(trainer)
             raise Stopped(signum)
 
     def on_exception(self, trainer: L.Trainer, model: Any, error: BaseException) -> None:

@@ -27,6 +27,7 @@ class Plan:
     steps: int = ENDLESS
     min_steps: int = 0
     val_every: int | None = None
+    pass_windows: int | None = None  # the windows in one pass, if an option had them counted
 
     @property
     def global_batch(self) -> int:
@@ -75,7 +76,8 @@ def make_plan(
         require_positive(**{f"--trainer.{option}": trainer[option], "--trainer.limit_train_batches": limit})
         if isinstance(limit, int):
             return trainer[option] * limit * plan.step_tokens / plan.accumulation
-        if (windows := corpus.train_windows) is None:
+        plan.pass_windows = windows = corpus.train_windows
+        if windows is None:
             raise UserError(f"--trainer.{option} counts passes, and this corpus is a stream: count steps or tokens")
         return trainer[option] * windows * plan.seq_len * (limit or 1.0)
 
@@ -84,7 +86,7 @@ def make_plan(
 
     limits = [step_at(settings.max_tokens)] if settings.max_tokens else []
     if trainer["max_epochs"] not in (None, -1):
-        limits.append(step_at(epoch_tokens("max_epochs")))
+        limits.append(max(step_at(epoch_tokens("max_epochs")), settings.least_steps or 0))
     if trainer["max_steps"] != -1:
         require_positive(**{"--trainer.max_steps": trainer["max_steps"]})
         limits.append(trainer["max_steps"])
@@ -92,7 +94,8 @@ def make_plan(
     plan.steps = min([*limits, ENDLESS])
     plan.min_steps = max(trainer["min_steps"] or 0, step_at(epoch_tokens("min_epochs")) if trainer["min_epochs"] else 0)
 
-    plan.val_every = settings.val_every
+    if every := settings.val_every:
+        plan.val_every = math.ceil(every * plan.steps if every < 1 else every)
     interval = trainer["val_check_interval"]
     if isinstance(interval, int):
         require(

@@ -1,0 +1,70 @@
+"""configs/finetune.yaml reads a whole file of any size, and its checkpoints stay small."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from lm_lightning import UserError
+from lm_lightning.cli import building, options
+from lm_lightning.cli.commands.inspect import training_corpus
+from tests.finetune.chats import tune, write_colours
+from tests.runs import assert_same_run, column, result, run, saved
+from tests.training.faults import plant
+
+
+def defaults(base, path):
+    return ["--config", "configs/finetune.yaml", "--model.name", str(base), "--data.path", path, "--data.seq_len=128"]
+
+
+def plan(base, path, *flags):
+    """The plan, and the windows in one pass."""
+    config = options.parse(options.run_parser("fit", ""), [*defaults(base, path), *flags])
+    corpus = training_corpus(config)
+    return building.build_plan(config, corpus), corpus.train_windows
+
+
+def test_a_large_file_gets_two_passes_and_four_validations(tmp_path, base):
+    found, windows = plan(base, write_colours(tmp_path / "many.jsonl", 1000))
+    assert found.steps == 2 * windows > 500 and math.ceil(found.steps / found.val_every) == 4
+
+
+def test_a_small_file_gets_the_least_steps_and_the_run_says_what_it_does(tmp_path, base, capsys):
+    path = write_colours(tmp_path / "few.jsonl", 9)
+    run("fit", *defaults(base, path), "--run_dir", tmp_path / "run", "--sample_tokens", 0, "--trainer.devices", 1)
+    found, shown = result(tmp_path / "run"), capsys.readouterr().out
+    assert found["step"] == 20 and len(column(tmp_path / "run", "val/loss")) == 4
+    assert f"20 steps of 1 x 128 tokens: 2.56k tokens, {20 / plan(base, path)[1]:.3g} passes" in shown
+    assert found["val/loss"] < found["before/val/loss"] and "did not improve" not in shown
+
+
+def test_a_later_budget_replaces_the_passes_and_the_least_steps(tmp_path, base):
+    path = write_colours(tmp_path / "few.jsonl", 9)
+    (tmp_path / "once.yaml").write_text("trainer: {max_epochs: 1}")
+    windows = plan(base, path)[1]
+    for flags, steps in {
+        "--trainer.max_steps 2": 2,
+        "--max_tokens 384": 3,
+        "--trainer.max_epochs 1": windows,
+        f"--config {tmp_path}/once.yaml": windows,
+        "--least_steps 50": 50,
+        "--least_steps null": 2 * windows,
+        "--trainer.max_epochs 1 --least_steps 11": 11,
+    }.items():
+        assert plan(base, path, *flags.split())[0].steps == steps, flags
+    with pytest.raises(UserError, match="whole number of steps, or a fraction"):
+        plan(base, path, "--val_every", "2.5")
+
+
+def test_with_weight_averaging_the_frozen_weights_are_stored_once_and_unchanged(tmp_path, base, colours):
+    averaging = json.dumps({"class_path": "EMAWeightAveraging", "init_args": {"decay": 0.7}})
+    extra = ["--model.lora.base", "bfloat16", "--sample_tokens", 0, "--trainer.callbacks+", averaging]
+    run(*tune(tmp_path / "whole", base, colours, *extra))
+    with pytest.raises(SystemExit):
+        run(*tune(tmp_path / "run", base, colours, *extra, *plant("Signal", step=3)))
+    run(*tune(tmp_path / "run", base, colours, *extra))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    (base_file,) = tmp_path.glob("run/checkpoints/base-*")
+    frozen, checkpoint = torch.load(base_file)["weights"], saved(tmp_path / "run")
+    assert frozen.keys().isdisjoint([*checkpoint["state_dict"], *checkpoint["current_model_state"]])
