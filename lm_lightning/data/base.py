@@ -223,8 +223,8 @@ class Corpus(LightningDataModule):
     def _own_record(self) -> TrainedText:
         if self.text.names:
             return state.record_of(self.text)
-        exchanges = list(self.exchanges("train"))
-        return TrainedText.of_exchanges(exchanges) if exchanges else UNKNOWN
+        trained = list(self.exchanges("train"))
+        return TrainedText.of_exchanges(trained, self.exchanges("validation")) if trained else UNKNOWN
 
     @property
     def trained_text(self) -> TrainedText:

@@ -18,6 +18,7 @@ from lm_lightning.data.scoring.trained import TrainedText
 from lm_lightning.errors import UserError
 from lm_lightning.models import GCLM
 from tests.data.corpora import prose, write, write_folder, write_records
+from tests.finetune.chats import exchange, write_rows
 from tests.runs import ROOT, result, run, tiny
 
 FORMATS = ROOT / "tests/formats"
@@ -51,8 +52,7 @@ def share(corpus, trained, **options):
 
 def write_chats(name, pairs, system=None):
     opening = [{"role": "system", "content": system}] if system else []
-    turns = ([{"role": "user", "content": asked}, {"role": "assistant", "content": said}] for asked, said in pairs)
-    return write(name, "".join(json.dumps({"messages": opening + each}) + "\n" for each in turns))
+    return write_rows(Path(name), [{"messages": opening + exchange(*pair)} for pair in pairs])
 
 
 def labelled(start, stop):
@@ -201,6 +201,12 @@ def test_what_different_conversations_share_is_no_leak(row):
     for count in (1, 10):
         corpus = chat(seen, write_chats("unseen.jsonl", map(row, range(40, 40 + count))))
         assert share(corpus, corpus.trained_text) == 0
+
+
+def test_a_farewell_that_ends_every_dialogue_is_no_leak():
+    rows = [exchange(*pair) + exchange("Thanks!", "You are welcome.") for pair in labelled(0, 20)]
+    corpus = chat(write_rows(Path("chats.jsonl"), [{"messages": row} for row in rows]))
+    assert share(corpus, corpus.trained_text) == 0
 
 
 def test_banking77_is_told_from_its_held_out_tenth_in_either_reading(shared):

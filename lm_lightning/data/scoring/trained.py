@@ -14,6 +14,7 @@ from lm_lightning.data.scoring.fingerprints import Hashes, of_passages, of_whole
 NOTABLE_SHARE = 0.05
 """Unrelated texts share a little, such as quotations. A score of text that shares more is marked."""
 MOST_SKETCHES, MOST_UNREAD = 6, 256
+STOCK_COUNT = 3
 FEWEST_COMPARED = 20  # to conclude from a sample that a text was not trained on
 
 Exchange = tuple[str, str]
@@ -33,7 +34,11 @@ class TrainedText:
     unread: Sequence[dict[str, str]] = ()  # the sources that they do not stand for: see `state.trained_text`
 
     @classmethod
-    def of_exchanges(cls, exchanges: Sequence[Exchange]) -> Self:
+    def of_exchanges(cls, trained: Iterable[Exchange], held_out: Iterable[Exchange]) -> Self:
+        """A stock exchange, such as thanks and a farewell, is on both sides of any split. It is not recorded."""
+        counts = Counter(trained)
+        stock = {each for each in held_out if counts[each] >= STOCK_COUNT}
+        exchanges = [each for each in counts if each not in stock]
         sketch = fingerprints.END
         for start in range(0, len(exchanges), 256):
             texts = [
@@ -60,17 +65,18 @@ class TrainedText:
         return self._share(np.concatenate([passages, short]), at_least=share_of_lines * found_lines)
 
     def share_of_exchanges(self, exchanges: Iterable[Exchange]) -> float | None:
-        """The share of exchanges that were trained on.
+        """The share of exchanges that were trained on. Each counts by the length of its answer.
 
         Conversations may share an answer, or a passage that their questions are about, so only a whole exchange counts.
         Running text has no exchanges. There, a question counts, and so do the passages of an answer.
         """
-        distinct = set(exchanges)
+        distinct = list(set(exchanges))
         questions = Counter(squeeze(before) for before, _ in distinct)
         asked_once = of_wholes(question for question, count in questions.items() if count == 1)
         answers = [squeeze(before)[1 - fingerprints.WIDTH :] + squeeze(answer) for before, answer in distinct]
         in_text = max(share_in(asked_once, self.texts), share_in(of_passages(answers, skip_shared=True), self.texts))
-        return self._share(_whole_exchanges(distinct), at_least=in_text)
+        weights = [1 + len(answer) // fingerprints.WIDTH for _, answer in distinct]
+        return self._share(np.repeat(_whole_exchanges(distinct), weights), at_least=in_text)
 
     def _share(self, hashes: Hashes, at_least: float) -> float | None:
         """None if little was found, and the record cannot show that there is no more."""
