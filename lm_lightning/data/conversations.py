@@ -1,15 +1,14 @@
 """The conversations of a `Chat` corpus: read, split, tokenised, and kept in the cache as one file."""
 
-import hashlib
 import io
 import json
 import shutil
 import zipfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from itertools import islice, pairwise
+from dataclasses import asdict, dataclass, fields
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,17 +17,24 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from lm_lightning.data.readers.conversations import Columns, read_conversations
+from lm_lightning.data import dialogues
+from lm_lightning.data.dialogues import Row
+from lm_lightning.data.readers.conversations import Columns, ColumnUse, read_conversations
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.store.cache import digest
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Unfit, message_text
+from lm_lightning.tokenization.chat.examples import TooLong, encode
 
-VERSION = 2
+VERSION = 3
 """Part of the cache key. Increase it when the same files and settings would give another result."""
 SPLITS = ("train", "validation", "test")
-HELD_OUT_SHARE, HELD_OUT_BYTES = 0.05, 2_000_000
+ARRAYS = ("ids", "is_scored", "lengths")
+HELD_OUT_BYTES = 2_000_000
 EXAMPLES = 3
+
+Records = dict[str, dict[str, list[int]]]
+"""For each reason or note, the numbers of its records in each file. A file's first record is 1."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,14 @@ class Limits:
 
 @dataclass
 class Tokenised:
-    """One split's conversations, end to end."""
+    """One split's sequences, end to end. A conversation is one sequence, unless its template rewrites earlier turns."""
 
     ids: NDArray[np.uint32]
     is_scored: NDArray[np.bool_]
     lengths: NDArray[np.int64]
-    keys: NDArray[np.int64]  # see `prompt_key`
-    left_out: dict[str, int]  # by reason
-    longest: int  # the tokens in the longest conversation, even if it is left out
+    conversations: int
+    left_out_records: Records
+    longest: int  # the tokens in the longest sequence, even if it is left out
     is_partial: bool  # `val_bytes` cut the split short
     examples: list[dict[str, Any]]  # the fields of the first few conversations
     exchanges: list[list[str]]  # for each scored answer, the text of the message before it and its own
@@ -62,17 +68,23 @@ class Tokenised:
         span = slice(self.starts[index], self.starts[index] + self.lengths[index])
         return self.ids[span], self.is_scored[span]
 
+    @property
+    def left_out(self) -> dict[str, int]:
+        """The number of records that are left out, by reason."""
+        return {reason: sum(map(len, files.values())) for reason, files in self.left_out_records.items()}
+
 
 @dataclass
 class Prepared:
     splits: dict[str, Tokenised]
-    rewritten: dict[str, int]  # the conversations in which each kind of part was written as text
+    notes: Records  # the conversations that are used, but not quite as the file has them
+    columns: ColumnUse
+    has_several_files: bool
 
 
 def prepare(files: Collection, columns: Columns, template: ChatTemplate, limits: Limits) -> Prepared:
     """Read the result from the cache. If it is missing or damaged, one of the processes that want it builds it."""
-    today = template.today if "strftime_now" in template.source else None
-    tokens = [template.tokenizer.fingerprint, template.source, template.specials, today]
+    tokens = [template.tokenizer.fingerprint, template.dated_source, template.specials, template.reserved]
     key = digest(VERSION, files.key, columns, tokens, asdict(limits))
     with files.cache.locked("chats", key):
         with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
@@ -83,126 +95,121 @@ def prepare(files: Collection, columns: Columns, template: ChatTemplate, limits:
     return prepared
 
 
-def prompt_key(conversation: Conversation) -> int:
-    """Equal for conversations that differ only in their answers, letter case or spacing."""
-    texts = [each["content"].casefold().split() for each in conversation.messages if each["role"] != "assistant"]
-    return int.from_bytes(hashlib.sha256(json.dumps(texts).encode()).digest()[:7], "big")
-
-
 def _build(files: Collection, columns: Columns, template: ChatTemplate, limits: Limits) -> Prepared:
-    read: dict[str, list[Conversation]] = {}
-    left_out: dict[str, Counter[str]] = {}
+    rows: dict[str, list[Row]] = {split: [] for split in SPLITS}
+    left_out, notes, use = {split: _records() for split in SPLITS}, _records(), ColumnUse()
     for split in SPLITS:
-        rows = (row for file in files.files[split] for row in _read(files, file, columns))
-        taken = list(islice(rows, limits.max_documents if split == "train" else None))
-        read[split] = [row for row in taken if isinstance(row, Conversation)]
-        left_out[split] = Counter(str(row) for row in taken if isinstance(row, Unfit))
+        records = (each for file in files.files[split] for each in _read(files, file, columns, use))
+        for file, number, record in islice(records, limits.max_documents if split == "train" else None):
+            if isinstance(record, Unfit):
+                left_out[split][str(record)][file].append(number)
+            else:
+                rows[split].append(Row(record, file, number))
 
-    keys = {id(each): prompt_key(each) for split in SPLITS for each in read[split]}
-    if is_carved := not files.files["validation"]:
-        read["validation"] = _carve(read["train"], keys, limits.val_bytes or HELD_OUT_BYTES)
-    held_out = {keys[id(each)] for each in read["validation"] + read["test"]}
-    training = [each for each in read["train"] if keys[id(each)] not in held_out]
-    copies = len(read["train"]) - len(training) - is_carved * len(read["validation"])
-    left_out["train"] += Counter({"the same prompt is held out": copies})
-    read["train"] = training
+    is_carved = not files.files["validation"]
+    if is_carved:
+        rows["validation"] = dialogues.carve(rows["train"], limits.val_bytes or HELD_OUT_BYTES)
+    given = rows["test"] if is_carved else rows["validation"] + rows["test"]
+    _keep_apart(rows, given, left_out["train"], notes)
 
-    template.rewritten.clear()
     splits = {}
-    for split, conversations in read.items():
+    for split, whole in rows.items():
         is_capped = split == "test" or (split == "validation" and not is_carved)
-        kept = _within(conversations, limits.val_bytes) if is_capped and limits.val_bytes else conversations
-        splits[split] = _tokenise(kept, keys, template, limits.seq_len, left_out[split])
-        splits[split].is_partial = len(kept) < len(conversations)
-    return Prepared(splits, dict(template.rewritten))
+        kept = dialogues.within(whole, limits.val_bytes) if is_capped and limits.val_bytes else whole
+        splits[split] = _tokenise(kept, template, limits.seq_len, left_out[split], notes)
+        splits[split].is_partial = len(kept) < len(whole)
+    return Prepared(splits, notes, use, sum(map(len, files.files.values())) > 1)
 
 
-def _read(files: Collection, file: str, columns: Columns) -> Iterator[Conversation | Unfit]:
-    if not files.streamed:
-        yield from read_conversations(Path(file), file, columns, files.options.encoding)
-        return
+def _records() -> Records:
+    return defaultdict(lambda: defaultdict(list))
+
+
+def _read(
+    files: Collection, file: str, columns: Columns, use: ColumnUse
+) -> Iterator[tuple[str, int, Conversation | Unfit]]:
+    """Each record of a file, with the file's name and the record's number."""
     with TemporaryDirectory() as folder:
-        copy, name = Path(folder, Path(file).name), f"{files.where}/{file}"
-        with files.open(file) as remote, copy.open("wb") as local:
-            shutil.copyfileobj(remote, local)
+        path, name = Path(file), file
+        if files.streamed:
+            path, name = Path(folder, path.name), f"{files.where}/{file}"
+            with files.open(file) as remote, path.open("wb") as local:
+                shutil.copyfileobj(remote, local)
         try:
-            yield from read_conversations(copy, name, columns, files.options.encoding)
+            for number, record in enumerate(
+                read_conversations(path, name, columns, files.options.encoding, use=use), 1
+            ):
+                yield name, number, record
         except UserError as error:
-            raise UserError(str(error).replace(str(copy), name)) from error
+            raise UserError(str(error).replace(str(path), name)) from error
 
 
-def _carve(conversations: list[Conversation], keys: dict[int, int], most_bytes: int) -> list[Conversation]:
-    """Hold out the conversations with the lowest keys. The choice depends on neither their order nor the model."""
-    ordered = sorted(conversations, key=lambda each: keys[id(each)])
-    first = _within(ordered[: max(1, round(HELD_OUT_SHARE * len(ordered)))], most_bytes)
-    chosen = {keys[id(each)] for each in first}
-    return [each for each in ordered if keys[id(each)] in chosen]
+def _keep_apart(rows: dict[str, list[Row]], given: list[Row], left_out: Records, notes: Records) -> None:
+    """Change the splits so that no held-out answer is also trained on after the same turns.
+
+    `given` are the rows that the user's own files hold out. Training rows give way to them.
+    """
+    carved = set(rows["validation"])
+    training = [row for row in rows["train"] if row not in carved]
+    copies = dialogues.overlapping(training, given) if given else set()
+    rows["train"] = [row for row in training if row not in copies]
+    for row in filter(copies.__contains__, training):
+        left_out["the same prompt is held out"][row.file].append(row.number)
+
+    # What is still shared is too common to keep on one side, such as the answer to a greeting.
+    trained = {key for row in rows["train"] for key in row.asked()}
+    for row in rows["validation"] + rows["test"]:
+        if row.asked() & trained:
+            row.conversation = dialogues.without_answers_to(row, trained)
+            notes["A held-out answer is not scored, because its prompt is trained on"][row.file].append(row.number)
 
 
-def _within(conversations: list[Conversation], most_bytes: int) -> list[Conversation]:
-    """The first conversations whose text fits, and at least one."""
-    sizes = [sum(len(turn["content"].encode(errors="replace")) for turn in each.messages) for each in conversations]
-    return conversations[: max(1, int(np.searchsorted(np.cumsum(sizes), most_bytes, "right")))]
-
-
-def _tokenise(
-    conversations: list[Conversation],
-    keys: dict[int, int],
-    template: ChatTemplate,
-    seq_len: int,
-    left_out: Counter[str],
-) -> Tokenised:
+def _tokenise(rows: list[Row], template: ChatTemplate, seq_len: int, left_out: Records, notes: Records) -> Tokenised:
     kept, runs, masks, longest = [], [np.zeros(0, np.uint32)], [np.zeros(0, bool)], 0
-    for conversation in tqdm(conversations, "Tokenising", leave=False, unit="conversation", delay=3, disable=None):
+    for row in tqdm(rows, "Tokenising", leave=False, unit="conversation", delay=3, disable=None):
         try:
-            ids, spans = template.encode(_without_blank_answers(conversation))
-        except Unfit as reason:
-            left_out[str(reason)] += 1
+            examples, found = encode(template, row.conversation, seq_len)
+        except UserError as reason:
+            left_out[str(reason)][row.file].append(row.number)
+            if isinstance(reason, TooLong):
+                longest = max(longest, reason.tokens)
             continue
-        longest = max(longest, len(ids))
-        if not spans or len(ids) > seq_len:
-            left_out[f"longer than {seq_len:,} tokens" if spans else "no answer to score"] += 1
-            continue
-        kept.append(conversation)
-        runs.append(np.array(ids, np.uint32))
-        masks.append(np.zeros(len(ids), bool))
-        for span in spans:
-            masks[-1][span.start : span.stop] = True
+        kept.append(row.conversation)
+        for note in sorted(found):
+            notes[note][row.file].append(row.number)
+        for example in examples:
+            runs.append(np.array(example.ids, np.uint32))
+            masks.append(np.zeros(len(example.ids), bool))
+            for span in example.spans:
+                masks[-1][span.start : span.stop] = True
+    lengths = [len(run) for run in runs[1:]]
     return Tokenised(
-        np.concatenate(runs),
-        np.concatenate(masks),
-        np.array([len(run) for run in runs[1:]], np.int64),
-        np.array([keys[id(each)] for each in kept], np.int64),
-        dict(left_out),
-        longest,
-        False,
-        [asdict(each) for each in kept[:EXAMPLES]],
-        [
-            [message_text(before), message_text(answer)]
+        ids=np.concatenate(runs),
+        is_scored=np.concatenate(masks),
+        lengths=np.array(lengths, np.int64),
+        conversations=len(kept),
+        left_out_records=left_out,
+        longest=max([longest, *lengths]),
+        is_partial=False,
+        examples=[asdict(each) for each in kept[:EXAMPLES]],
+        exchanges=[
+            [message_text(each.messages[turn - 1]), message_text(each.messages[turn])]
             for each in kept
-            for before, answer in pairwise(_without_blank_answers(each).messages)
-            if answer["role"] == "assistant" and answer.get("weight") != 0
+            for turn in each.scored_turns()
         ],
     )
 
 
-def _without_blank_answers(conversation: Conversation) -> Conversation:
-    """An empty answer is a missing one. Scoring it would teach the model to say nothing."""
-    messages = [
-        each if each["content"].strip() or each.get("tool_calls") else each | {"weight": 0}
-        for each in conversation.messages
-    ]
-    return Conversation(messages, conversation.tools)
-
-
 def _dump(prepared: Prepared) -> bytes:
     arrays: dict[str, Any] = {}
-    facts: dict[str, Any] = {"rewritten": prepared.rewritten}
+    facts: dict[str, Any] = {
+        "notes": prepared.notes,
+        "columns": [sorted(prepared.columns.read), sorted(prepared.columns.ignored)],
+        "has_several_files": prepared.has_several_files,
+    }
     for name, split in prepared.splits.items():
-        arrays |= {f"{name}.{field}": getattr(split, field) for field in ("ids", "is_scored", "lengths", "keys")}
-        facts[name] = {
-            field: getattr(split, field) for field in ("left_out", "longest", "is_partial", "examples", "exchanges")
-        }
+        arrays |= {f"{name}.{array}": getattr(split, array) for array in ARRAYS}
+        facts[name] = {field.name: getattr(split, field.name) for field in fields(split) if field.name not in ARRAYS}
     buffer = io.BytesIO()
     np.savez(buffer, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), **arrays)
     return buffer.getvalue()
@@ -211,8 +218,7 @@ def _dump(prepared: Prepared) -> bytes:
 def _load(path: Path) -> Prepared:
     with np.load(path) as file:
         facts = json.loads(file["facts"].tobytes())
-        splits = {}
-        for name in SPLITS:
-            arrays = {key.removeprefix(f"{name}."): file[key] for key in file if key.startswith(f"{name}.")}
-            splits[name] = Tokenised(**arrays, **facts[name])
-    return Prepared(splits, facts["rewritten"])
+        splits = {
+            name: Tokenised(**{each: file[f"{name}.{each}"] for each in ARRAYS}, **facts[name]) for name in SPLITS
+        }
+    return Prepared(splits, facts["notes"], ColumnUse(*map(set, facts["columns"])), facts["has_several_files"])

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
 
 from lm_lightning.inference.decoder import context_window
 from lm_lightning.inference.generation import Sampling, batch_tokens, stream_tokens
 from lm_lightning.inference.tokens import tokenizer_of
 from lm_lightning.models import LanguageModel
-from lm_lightning.tokenization.chat import ChatTemplate, Conversation, message_text
-
-__all__ = ["Assistant", "message_text"]
+from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Message, Unfit, message_text
+from lm_lightning.tokenization.chat.answers import write_answer
+from lm_lightning.tokenization.chat.writer import ANSWER, THINKER, USER
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,63 @@ class Assistant:
         return ["".join(self.pieces(tokens, prompts[index])) for index, _, tokens in found]
 
     def pieces(self, tokens: Iterable[int], prompt: list[int]) -> Iterator[str]:
-        """Decode an answer, without the space that many templates and tokenizers put before its first word."""
-        pieces = self.tokenizer.decode_stream(tokens, after=prompt)
-        yield next(pieces, "").removeprefix(" ")
-        yield from pieces
+        """Decode an answer, without what the template puts around every plain one, such as an empty thinking block."""
+        lead, tail = self._frame
+        held, has_started = "", False
+        for piece in self._decode(tokens, prompt):
+            held += piece
+            if not has_started and held != lead and lead.startswith(held):
+                continue
+            if not has_started:  # many tokenizers put a space before the first word
+                held, has_started = held.removeprefix(lead).removeprefix(" "), True
+            if not tail.startswith(held):
+                yield held
+                held = ""
+        if held != tail:
+            yield held
+
+    def message(self, text: str) -> Message:
+        """A generated text as a turn that can go into the next prompt."""
+        thought, content = self._thought_and_content(text)
+        message = {"role": "assistant", "content": self.template.without_reserved(content)}
+        if thought:
+            message["reasoning_content"] = self.template.without_reserved(thought)
+        return message
+
+    def is_match(self, text: str, asked: Conversation, reference: Message) -> bool:
+        """Whether a generated text is the reference, as the model would be taught to write it. Reasoning is ignored."""
+        try:
+            wanted = self._written(reference, asked)
+        except Unfit:
+            wanted = message_text(reference)
+        lead, tail = self._frame
+        wanted = wanted.removeprefix(lead).removesuffix(tail)
+        return self._thought_and_content(text)[1].strip() == self._thought_and_content(wanted)[1].strip()
+
+    def _decode(self, tokens: Iterable[int], prompt: list[int]) -> Iterator[str]:
+        """Special tokens have no bytes, so they are shown by name."""
+        for is_special, run in groupby(tokens, self.template.specials.__contains__):
+            if is_special:
+                yield from map(self.template.specials.__getitem__, run)
+            else:
+                yield from self.tokenizer.decode_stream(run, after=prompt)
+
+    def _written(self, answer: Message, asked: Conversation | None = None) -> str:
+        asked = asked or Conversation([USER])
+        writer = self.template.writer_for(asked)
+        whole = writer.adapt(asked.followed_by(answer))[0]
+        return write_answer(self.template, writer, whole.before(-1), whole.messages[-1]).answer
+
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        """What the template writes before and after the text of a plain answer."""
+        lead, _, tail = self._written(ANSWER).partition("Xanswer")
+        return lead, tail
+
+    def _thought_and_content(self, text: str) -> tuple[str, str]:
+        opening, _, rest = self._written(THINKER).partition("Xthought")
+        closing = rest.partition("Xanswer")[0].strip()
+        if not closing or closing not in text:
+            return "", text
+        thought, _, content = text.partition(closing)
+        return thought.strip().removeprefix(opening.strip()).strip(), content.lstrip()

@@ -35,6 +35,8 @@ class Tokenizer(ABC):
     """The tokenizer's `transformers` files, if it was loaded from such files. See `auto.pack`."""
     chat_template: str | None = None
     """The Jinja template that the model was fine-tuned with, if it was. See `chat.ChatTemplate`."""
+    new_tokens: Sequence[str] = ()
+    """The tokens that the user added. A message may spell these, even if they are special."""
     decoding_errors = "ignore"
     """What `decode_stream` does with bytes that are not valid UTF-8."""
 
@@ -51,8 +53,9 @@ class Tokenizer(ABC):
         """Plain data from which `tokenizer_from_state` rebuilds the tokenizer with no network."""
 
     def stored(self) -> dict[str, Any]:
-        """What a checkpoint keeps: the state, with any chat template."""
-        return self.state() | ({"chat_template": self.chat_template} if self.chat_template else {})
+        """What a checkpoint keeps: the state, with any chat template and new tokens."""
+        extras = {"chat_template": self.chat_template, "new_tokens": list(self.new_tokens)}
+        return self.state() | {key: value for key, value in extras.items() if value}
 
     @cached_property
     def as_transformers(self) -> Any:

@@ -33,6 +33,7 @@ OPTIONAL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "tokenizer.model",
 )
 TIKTOKEN_WAIT_SECONDS = 60
@@ -74,7 +75,7 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
         )
         tokenizer: Tokenizer
         arguments = {key: value for key, value in state.items() if key not in ("version", "kind", "digest")}
-        chat_template = arguments.pop("chat_template", None)
+        chat_template, new_tokens = arguments.pop("chat_template", None), arguments.pop("new_tokens", ())
         match state["kind"]:
             case "bytes":
                 tokenizer = ByteTokenizer()
@@ -93,7 +94,7 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
                 raise ValueError(f"its kind is {kind!r}")
         if tokenizer.eos_id is not None and tokenizer.eos_id not in range(tokenizer.vocab_size):
             raise ValueError("its separator is outside its vocabulary")
-        tokenizer.chat_template = chat_template
+        tokenizer.chat_template, tokenizer.new_tokens = chat_template, new_tokens
         tokenizer.encode("")  # so that a damaged state fails here, and not in the middle of a run
         return tokenizer
 

@@ -1,14 +1,16 @@
 """From files of conversations to windows."""
 
+import hashlib
 import json
 import random
+import re
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lm_lightning import UserError
@@ -104,7 +106,8 @@ def test_what_is_left_out_is_counted_and_nothing_is_cut(tmp_path):
         "no prompt": 1,
         "the same prompt is held out": 1,
     }
-    assert len(corpus.conversations("train")) == 19 and "3: longer than 96 tokens" in corpus.summary()
+    assert len(corpus.conversations("train")) == 19 and "columns read: messages" in corpus.summary()
+    assert f"3: longer than 96 tokens ({tmp_path / 'a.jsonl'}, records 21, 22, 23)" in corpus.summary()
     assert "--data.seq_len 225 would fit the longest" in " ".join(corpus.warnings())
     with pytest.raises(UserError, match=r"No train conversation .* is left"):
         chat(tmp_path / "a.jsonl", seq_len=8).check("fit")
@@ -119,6 +122,81 @@ def test_the_held_out_split_has_no_prompt_of_the_training_split_in_any_order(tmp
     assert sorted(texts(chat(write_rows(tmp_path / "b.jsonl", rows)), "validation")) == sorted(
         texts(corpus, "validation")
     )
+
+
+def test_a_row_that_cannot_be_used_is_named_and_the_others_are_kept(tmp_path):
+    rows = [{"prompt": f"q{n}", "completion": "a", "id": n} for n in range(30)]
+    rows[3]["prompt"], rows[7]["completion"] = "<|endoftext|>", "half a pair: \ud83d"
+    path, held = write_rows(tmp_path / "a.jsonl", rows), write_colours(tmp_path / "b.jsonl", 1)
+    for _ in ("built", "cached"):
+        corpus = chat(path, validation_path=held)
+        train = corpus.conversations("train")
+        assert train.left_out_records["a message spells the special token <|endoftext|>"] == {path: [4]}
+        assert train.conversations + sum(train.left_out.values()) == 30 and "not read: id" in corpus.summary()
+
+
+def answered(corpus, split):
+    """Each scored answer's prompt, as ids."""
+    sequences = (corpus.conversations(split)[index] for index in range(len(corpus.conversations(split))))
+    starts = ((ids, np.flatnonzero(is_scored[1:] > is_scored[:-1]) + 1) for ids, is_scored in sequences)
+    return {ids[:start].tobytes() for ids, found in starts for start in found}
+
+
+def jobs(corpus, split):
+    return {job for before, _ in corpus.exchanges(split) for job in re.findall(r"job (\d+)", before)}
+
+
+def job(n, steps):
+    return [turn for step in range(steps) for turn in exchange(f"Step {step} of job {n}?", f"{n}.{step}")]
+
+
+SHARING = {
+    "unrolled": lambda n: [job(n, steps) for steps in (1, 2, 3)],
+    "branches": lambda n: [job(n, 1) + exchange(word, f"{word} {n}") for word in ("Why?", "How?")],
+    "sliding": lambda n: [job(n, 4)[start : start + 4] for start in (0, 2, 4)],
+    "system messages": lambda n: [
+        [{"role": "system", "content": rule}, *job(n, 1)] for rule in ("Be kind", "Be brief")
+    ],
+    "a greeting": lambda n: [HELLO + job(n, steps) for steps in (0, 1, 2)],
+}
+
+
+@pytest.mark.parametrize("kind", SHARING)
+def test_rows_that_share_a_dialogue_or_a_question_fall_on_one_side(tmp_path, kind):
+    rows = [{"messages": messages} for n in range(100) for messages in SHARING[kind](n)]
+    corpus = chat(write_rows(tmp_path / "a.jsonl", rows), seq_len=256)
+    trained, held = jobs(corpus, "train"), jobs(corpus, "validation")
+    assert 3 <= len(held) <= 10 and not held & trained and len(held | trained) == 100
+    assert not answered(corpus, "train") & answered(corpus, "validation")
+    random.Random(0).shuffle(rows)
+    assert jobs(chat(write_rows(tmp_path / "b.jsonl", rows), seq_len=256), "validation") == held
+
+
+DIALOGUES = st.lists(st.lists(st.sampled_from("abcdef"), min_size=1, max_size=3), min_size=1, max_size=30)
+
+
+@settings(max_examples=25)
+@given(DIALOGUES, st.none() | DIALOGUES)
+def test_no_held_out_answer_is_trained_on_after_the_same_turns(tmp_path_factory, training, held_out):
+    def write(dialogues):
+        rows = [{"messages": [turn for word in each for turn in exchange(word, word.upper())]} for each in dialogues]
+        return write_rows(tmp_path_factory.mktemp("split") / "a.jsonl", rows)
+
+    corpus = chat(write(training), validation_path=held_out and write(held_out))
+    splits = corpus.prepared.splits.values()
+    assert sum(each.conversations + sum(each.left_out.values()) for each in splits) == len(training + (held_out or []))
+    if all(len(corpus.prepared.splits[name]) for name in ("train", "validation")):
+        assert not answered(corpus, "train") & answered(corpus, "validation")
+
+
+def test_single_exchanges_are_held_out_by_the_hash_of_the_prompt_but_a_huge_group_is_not(tmp_path):
+    def key(prompt):
+        return hashlib.sha256(json.dumps([prompt.casefold().split()]).encode()).digest()
+
+    huge, *prompts = sorted((f"Question {n}" for n in range(101)), key=key)
+    rows = [{"prompt": prompt, "completion": f"a{n}"} for n, prompt in enumerate(prompts[::-1] + [huge] * 100)]
+    corpus = chat(write_rows(tmp_path / "a.jsonl", rows))
+    assert [before for before, _ in corpus.exchanges("validation")] == prompts[:10]
 
 
 @pytest.mark.parametrize("packed", [True, False])
@@ -170,7 +248,7 @@ def test_a_damaged_cache_is_rebuilt_and_a_changed_file_is_refused_on_resume(tmp_
     stored.write_bytes(stored.read_bytes()[:-40])
     assert texts(chat(path, cache_dir=cache), "train") == before
     write_colours(tmp_path / "a.jsonl", 61)
-    with pytest.raises(UserError, match="have changed"):
+    with pytest.raises(UserError, match=r"have changed.*init_from"):
         chat(path, cache_dir=cache).load_state_dict(state)
 
 

@@ -37,7 +37,7 @@ def main(argv: list[str]) -> None:
                 raise
             print(printable(f"\n({str(stop) or 'Stopped'}. This turn is not kept.)"), file=sys.stderr)
         else:
-            history = [*asked, {"role": "assistant", "content": answer}]
+            history = [*asked, assistant.message(answer)]
 
 
 def _lines(is_interactive: bool) -> Iterator[str]:

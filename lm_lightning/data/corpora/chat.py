@@ -23,15 +23,14 @@ from lm_lightning.data.sampling.windows import NumberedWindows
 from lm_lightning.data.scoring.held_out import Split
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.sources.source import Source
-from lm_lightning.data.state import ADVICE
 from lm_lightning.errors import UserError, printable, require
 from lm_lightning.tokenization import Tokenizer, load_tokenizer
-from lm_lightning.tokenization.chat import ChatTemplate, Conversation
+from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Message
+from lm_lightning.tokenization.chat.examples import check_template
 
 log = logging.getLogger(__name__)
 
-RECORDED_KEYS = 4096
-"""A checkpoint records the lowest keys of its training prompts, so that `validate` can recognise them."""
+SHOWN_REASONS, SHOWN_FILES, SHOWN_RECORDS = 8, 3, 5
 
 
 class Chat(Corpus):
@@ -107,7 +106,7 @@ class Chat(Corpus):
         if name:
             tokenizer.chat_template = ChatTemplate(tokenizer).default if name == "default" else _read_template(name)
         template = ChatTemplate(tokenizer, self._today)
-        template.check()
+        check_template(template)
         tokenizer.chat_template = template.source
         return template
 
@@ -133,8 +132,8 @@ class Chat(Corpus):
         found, where = self.prepared.splits[split], self.files.where
         if len(found):
             return found
-        if reasons := _reasons(found):
-            raise UserError(f"No {split} conversation of {where} is left ({reasons}).{self._length_advice(found)}")
+        if reasons := self._reasons(found):
+            raise UserError(f"No {split} conversation of {where} is left. {reasons}.{self._length_advice(found)}")
         remedy = "use validate" if split == "test" else "it needs at least two different prompts"
         raise UserError(f"{where} has no {split} conversations: {remedy}")
 
@@ -161,14 +160,14 @@ class Chat(Corpus):
     def scoring_windows(self, split: Split) -> "_Windows":
         return self._windows(split, 0)
 
-    def held_out_prompts(self) -> list[tuple[Conversation, dict[str, Any]]]:
-        """A few validation conversations up to their last answer, each with that answer."""
+    def held_out_prompts(self) -> list[tuple[Conversation, Message]]:
+        """A few validation conversations up to their last scored answer, each with that answer."""
         found = [Conversation(**fields) for fields in self.conversations("validation").examples]
-        turns = [max(n for n, turn in enumerate(each.messages) if turn["role"] == "assistant") for each in found]
+        turns = [each.scored_turns()[-1] for each in found]
         return [(each.before(turn), each.messages[turn]) for each, turn in zip(found, turns, strict=True)]
 
     def held_out_text(self, split: Split = "validation", *, whole: bool = True) -> Iterator[str]:
-        """The text that is scored in each conversation."""
+        """The text that is scored in each sequence."""
         found = self.conversations(split)
         return (self.tokenizer.decode(ids[is_scored]) for ids, is_scored in map(found.__getitem__, range(len(found))))
 
@@ -188,29 +187,56 @@ class Chat(Corpus):
         padding = 1 - len(train.ids) / (windows * self.seq_len)
         origins = {self.template.default: "the default", self.template.own: "the model's own"}
         origin = origins.get(self.template.source, self.template_name or "the checkpoint's")
-        layout = summary.counted(windows, "window") + ", packed" * self.pack
+        layout = summary.counted(windows, "window")
+        if self.pack:
+            layout += ", packed"
         lines = [
             f"{self.name}, {_size(train)}",
             f"{layout}, {padding:.1%} padding; chat template: {origin}",
+            self.prepared.columns.describe(),
         ]
         for name, split in self.prepared.splits.items():
             if name != "train" and len(split):
                 lines.append(f"held out for {name}: {_size(split)}")
             if split.left_out:
-                lines.append(f"left out of {name}: {_reasons(split)}")
+                lines.append(f"left out of {name}: {self._reasons(split)}")
         return printable("\n".join(lines))
 
     def warnings(self) -> Iterator[str]:
-        for part, count in self.prepared.rewritten.items():
-            some = summary.counted(count, "conversation")
-            yield f"The chat template has no place for {part}, so in {some} that part is plain text."
+        if self.template.answer_stop not in self.template.written_ids:
+            yield (
+                "The chat template ends an answer with no token of this tokenizer, so the end of text takes its place. "
+                "--model.new_tokens adds a template's own tokens."
+            )
+        for note, files in self.prepared.notes.items():
+            count = summary.counted(sum(map(len, files.values())), "conversation")
+            yield f"{note}: {count} ({self._places(files)})."
         for name, split in self.prepared.splits.items():
             left_out = sum(split.left_out.values())
-            if left_out > summary.LOPSIDED * (left_out + len(split)):
-                share = f"{left_out / (left_out + len(split)):.0%} of the {name} conversations"
-                yield f"{share} are left out ({_reasons(split)}).{self._length_advice(split)}"
+            if left_out > summary.LOPSIDED * (left_out + split.conversations):
+                share = f"{left_out / (left_out + split.conversations):.0%} of the {name} conversations"
+                yield f"{share} are left out. {self._reasons(split)}.{self._length_advice(split)}"
         if passed := self.files.passed_over:
             yield f"{len(passed):,} files are passed over, such as {passed[0][0]} ({passed[0][1]})."
+
+    def _reasons(self, split: Tokenised) -> str:
+        counts = sorted(split.left_out.items(), key=lambda each: -each[1])
+        shown = [
+            f"{count:,}: {reason} ({self._places(split.left_out_records[reason])})"
+            for reason, count in counts[:SHOWN_REASONS]
+        ]
+        if others := sum(count for _, count in counts[SHOWN_REASONS:]):
+            shown.append(f"{others:,} for other reasons")
+        return "; ".join(shown)
+
+    def _places(self, files: dict[str, list[int]]) -> str:
+        """The first numbers of some records, with their files' names if there are several."""
+        places = []
+        for file, numbers in files.items():
+            noun = "record" if len(numbers) == 1 else "records"
+            place = f"{noun} {_first(list(map(str, sorted(numbers))), SHOWN_RECORDS)}"
+            places.append(f"{file}, {place}" if self.prepared.has_several_files else place)
+        return _first(places, SHOWN_FILES)
 
     def _length_advice(self, split: Tokenised) -> str:
         return f" --data.seq_len {split.longest} would fit the longest." if split.longest > self.seq_len else ""
@@ -230,22 +256,15 @@ class Chat(Corpus):
             "spelled_bytes": sum(map(self.tokenizer.spelled_bytes, self.held_out_text(split))),
             "partial": self.is_partial(split),
             "xz_bpb": None,
-            "conversations": len(found),
+            "conversations": found.conversations,
             "left_out": sum(found.left_out.values()),
         }
-
-    def trained_share(self, split: Split, state_dict: dict[str, Any]) -> float | None:
-        """Estimate the share of a split whose prompts a saved run trained on. None if its record cannot tell."""
-        trained, keys = state_dict.get("chat", {}).get("trained"), self.conversations(split).keys
-        if trained and len(trained) == RECORDED_KEYS:
-            keys = keys[keys <= trained[-1]]
-        return float(np.isin(keys, trained).mean()) if trained and len(keys) else None
 
     # Lightning's hooks
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        reasons = _reasons(self.conversations("test" if stage == "test" else "validation"))
+        reasons = self._reasons(self.conversations("test" if stage == "test" else "validation"))
         if reasons and stage != "fit" and self._rank().index == 0:
             log.warning(printable(f"Left out of the score: {reasons}."))
 
@@ -273,7 +292,6 @@ class Chat(Corpus):
             "pack": self.pack,
             "commit": self.files.version if self.files.streamed else None,
             "today": self._today.isoformat(),
-            "trained": np.unique(self.prepared.splits["train"].keys)[:RECORDED_KEYS].tolist(),
         }
         return super().state_dict() | {"chat": own}
 
@@ -290,7 +308,8 @@ class Chat(Corpus):
         super().load_state_dict(state_dict)
         require(
             (state_dict["chat"]["digest"], state_dict["chat"]["pack"]) == (self._identity(), self.pack),
-            f"The conversations of {self.files.where}, their template or their packing have changed: {ADVICE}",
+            f"The conversations of {self.files.where}, their template or their packing have changed: restore them "
+            "to resume, or start from these weights with --model.init_from CKPT and another --run_dir",
         )
 
 
@@ -345,11 +364,11 @@ def _read_template(name: str) -> str:
 
 
 def _size(split: Tokenised) -> str:
-    count = summary.counted(len(split), "conversation")
+    count = summary.counted(split.conversations, "conversation")
+    if len(split) > split.conversations:
+        count += f" in {len(split):,} sequences"
     return f"{count}, {len(split.ids):,} tokens, {split.is_scored.sum():,} of them scored"
 
 
-def _reasons(split: Tokenised) -> str:
-    return "; ".join(
-        f"{count:,}: {reason}" for reason, count in sorted(split.left_out.items(), key=lambda x: -x[1])[:8]
-    )
+def _first(items: list[str], count: int) -> str:
+    return ", ".join(items if len(items) <= count else [*items[:count], "..."])

@@ -8,9 +8,9 @@ import lightning as L
 from tqdm import tqdm
 
 from lm_lightning.errors import printable
-from lm_lightning.inference.chat import Assistant, message_text
+from lm_lightning.inference.chat import Assistant
 from lm_lightning.inference.generation import Sampling, generate
-from lm_lightning.tokenization.chat import Conversation
+from lm_lightning.tokenization.chat import Conversation, message_text
 from lm_lightning.training.loggers import run_loggers
 from lm_lightning.training.sharded import outer_weights
 
