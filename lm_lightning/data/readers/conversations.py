@@ -1,30 +1,54 @@
-"""Read conversations from the rows of a file: OpenAI's messages, ShareGPT, Alpaca, or a prompt and its response."""
+"""Read conversations from the rows of a file: OpenAI's messages, ShareGPT, Alpaca, or a prompt and its response.
 
-import json
+A column that the user does not name is guessed. A guess must not change what a row means, so the columns that it
+leaves unread are examined: a row that would lose a part is left out, and a file of such rows is refused.
+"""
+
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from lm_lightning.data.readers.base import ReadOptions
+from lm_lightning.data.readers.base import TEMPLATE_FIELD, ReadOptions, unescape
 from lm_lightning.data.readers.files import read_rows
 from lm_lightning.data.readers.formats import COLUMNAR, format_of
-from lm_lightning.data.readers.rows import Numeral, plain
-from lm_lightning.errors import UserError, require
+from lm_lightning.data.readers.messages import (
+    LEARN_IF_FALSE,
+    LEARN_IF_TRUE,
+    MARK,
+    Fields,
+    as_text,
+    expect,
+    is_empty,
+    is_message,
+    parsed,
+    read_message,
+    truth,
+    with_numbers,
+)
+from lm_lightning.data.readers.rows import RowRule, plain
+from lm_lightning.errors import UserError, printable, require
 from lm_lightning.tokenization.chat import Conversation, Message, Unfit
 
 DIALOGUES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input")
 RESPONSES = ("output", "completion", "response", "answer", "solution")
-ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython"], "tool"),
-}
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+VERDICTS = ("kto_tag", "correct", "is_correct", "is_good", "desirable", "thumbs_up", "accepted", "approved")
+RATINGS = ("label", "rating", "feedback", "reward")  # in these, a number or a "no" may be a class and not a verdict
+SAMPLE_ROWS = 100
+
+_OF_PROMPT = re.compile(r"(answer_)?(choice|option)s?(_?\w)?|[a-d]|(context|passage|document|article)s?|history")
+_OF_RESPONSE = re.compile(r"(.*_)?(solution|reasoning|rationale|explanation|thinking|thoughts?|cot)")
+_OF_PAIR = re.compile(r"((response|answer|completion)_)?(chosen|rejected)(_(response|answer|completion))?")
+_PROSE = re.compile(r"(\S+\s+){5}\S|[^\x00-\x7f]{12}")  # six words, or a sentence in a script without spaces
 
 Columns = tuple[str | None, str | None]
-"""The prompt's column and the response's. None is found by name."""
+"""The prompt's column and the response's, each a name or a template such as `{a}\\n{b}`. None is found by name."""
 
 
 @dataclass
@@ -36,10 +60,9 @@ class ColumnUse:
 
     def describe(self) -> str:
         """One line for the run's header."""
-        line = f"columns read: {', '.join(sorted(self.read))}"
-        if ignored := sorted(self.ignored - self.read):
-            line += f"; not read: {', '.join(ignored)}"
-        return line
+        line = f"columns read: {_listed(sorted(self.read))}"
+        ignored = sorted(self.ignored - self.read)
+        return f"{line}; not read: {_listed(ignored)}" if ignored else line
 
 
 def read_conversations(
@@ -51,145 +74,268 @@ def read_conversations(
     needs_response: bool = True,
     use: ColumnUse | None = None,
 ) -> Iterator[Conversation | Unfit]:
-    """Yield each row's conversation, or the reason why it has none. `name` is the file's name in errors."""
+    """Yield one item for each record: its conversation, or the reason why it has none.
+
+    `name` is the file's name in errors. The names of its columns are added to `use`.
+    """
     # The names help the reader to find the header of a table, and the records of a JSON object.
-    options = ReadOptions(encoding, rules=2, template="".join(f"{{{each}}}" for each in columns if each) or None)
-    has_nulls, has_columns = format_of(path) in COLUMNAR, False
-    for number, row in enumerate(read_rows(path, options), 1):
-        try:
-            row = {plain(key): _without_nulls(value) if has_nulls else value for key, value in row.items() if key}
-            if use is not None:
-                known = {*DIALOGUES, *PROMPTS, *RESPONSES, "system", "tools", "history", "context"}
-                known |= {plain(each) for each in columns if each}
-                use.read |= row.keys() & known
-                use.ignored |= row.keys() - known
-            yield _conversation(row, columns, needs_response)
-        except _NoColumns as error:
-            flags = "--data.prompt_column and --data.response_column" if needs_response else "--prompt_column"
-            require(has_columns, f"{name} has {error}. Its columns are {', '.join(row):.300}: choose with {flags}")
-            yield Unfit(str(error))
-        except Unfit as reason:
-            yield reason
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{name}, record {number}: {error}. Fix that record, or remove it") from None
-        has_columns = True
+    expected = [each for column in columns if column for each in _names_in(column)] or DIALOGUES + PROMPTS + RESPONSES
+    records = read_rows(path, ReadOptions(encoding, rules=2, template="{" + "|".join(expected) + "}"))
+    if format_of(path) in COLUMNAR:
+        records = ({key: _without_nulls(value) for key, value in record.items()} for record in records)
+    rows = (_Row(record, columns, needs_response) for record in records)
+    sample = list(islice(rows, SAMPLE_ROWS))
+    require(sample, f"{name} has no rows: fill it, or leave it out")
+    _require_clear(sample, name, "--data." if needs_response else "--")
+    for row in chain(sample, rows):
+        if use is not None:
+            use.read |= row.fields.read
+            use.ignored |= row.unread.keys()
+        yield row.result
 
 
-class _NoColumns(Exception):
+class _NoColumns(Unfit):
     pass
 
 
-def _conversation(row: dict[str, Any], columns: Columns, needs_response: bool) -> Conversation:
-    dialogue = None if any(columns) else _first(row, DIALOGUES)
-    if dialogue:
-        turns = _parsed(row[dialogue], dialogue) or []
-        _expect(isinstance(turns, list), f"{dialogue} is not a list of messages")
-        messages = list(map(_message, turns))
+class _Row:
+    """One record, read.
+
+    Attributes:
+        result: The conversation, or the reason why there is none.
+        prompt, response: The columns that were chosen, or "".
+        lost: The unread columns that are a part of the prompt or of the response, to judge by their names.
+        doubtful: Those, and the unread columns that might be.
+    """
+
+    def __init__(self, record: Mapping[str, Any], columns: Columns, needs_response: bool) -> None:
+        self.fields, self.columns, self.needs_response = Fields(record), columns, needs_response
+        self.prompt = self.response = ""
+        self.lost: list[str] = []
+        self.doubtful: list[str] = []
+        self._unread_in_messages: dict[str, Any] = {}
+        self.result: Conversation | Unfit
+        try:
+            self.result = self._conversation()
+        except Unfit as reason:
+            self.result = reason.with_traceback(None)  # the traceback would keep the record in memory
+        except (ValueError, RecursionError):
+            self.result = Unfit("a value is nested too deeply, or is not UTF-8")
+
+    @property
+    def unread(self) -> dict[str, Any]:
+        return self.fields.unread | self._unread_in_messages
+
+    def _conversation(self) -> Conversation:
+        messages, tools = self._messages(), self._tools()
+        system = as_text(self.fields.values.get(self.fields.find(*SYSTEMS)))
+        if not (system.strip() and messages and messages[0]["role"] == "system"):
+            self.fields.take(*SYSTEMS)
+            if system.strip():
+                messages.insert(0, {"role": "system", "content": system})
+        self._examine_unread(messages)
+        expect(not self.lost, f"{_listed(self.lost)} would not be read")
+        self.fields.require_no_media()
+        if self.needs_response:
+            self._require_good()
+        return Conversation(messages, tools or None)
+
+    def _messages(self) -> list[Message]:
+        """The prompt and the response, each of which is a text or a list of messages."""
+        named_prompt, named_response = self.columns
+        self.prompt = named_prompt or self.fields.find(
+            *(PROMPTS + DIALOGUES if named_response else DIALOGUES + PROMPTS)
+        )
+        prompt = self._column(self.prompt, "user")
+        is_dialogue = plain(self.prompt) in DIALOGUES
+        if prompt and not is_dialogue:
+            prompt = self._history() + prompt
+            for name in () if named_prompt else ("input", "context"):
+                if name in self.fields.unread and as_text(self.fields.take(name)).strip():
+                    prompt[-1]["content"] += f"\n\n{as_text(self.fields.take(name))}"
+
+        is_answered = any(message["role"] == "assistant" for message in prompt[-1:])
+        self.response = named_response or ("" if is_dialogue and is_answered else self.fields.find(*RESPONSES))
+        response = self._column(self.response, "assistant")
+        is_whole = any(message["role"] == "user" for message in response[:2])
+        has_response = self.response or is_dialogue or is_answered or not self.needs_response
+        if not (self.prompt or is_whole) or not has_response:
+            self._examine_unread(prompt)
+            raise _NoColumns("no messages, and no prompt with its response")
+        repeats_prompt = is_whole and all(message in response for message in prompt)
+        messages = response if repeats_prompt else prompt + response
+        expect(any(each["content"].strip() for each in messages if each["role"] != "assistant"), "no prompt")
+        return messages
+
+    def _column(self, column: str, role: str) -> list[Message]:
+        if not column:
+            return []
+        if TEMPLATE_FIELD.search(column):
+            for names in TEMPLATE_FIELD.findall(column):
+                self._take(*names.split("|"), *(name.split(".")[0] for name in names.split("|")))
+            text = RowRule((), unescape(column)).text(self.fields.values) or ""
+            return [{"role": role, "content": text.strip()}]
+        name, value = plain(column), self._take(column)
+        if name in DIALOGUES and not (any(self.columns) and isinstance(value, str) and value[:1] != "["):
+            turns = parsed(value, name) or []
+            expect(isinstance(turns, list), f"{name} is not a list of messages")
+            return self._turns(turns, name)
+        return self._text_or_turns(value, name, role)
+
+    def _take(self, *names: str) -> Any:
+        found = self.fields.find(*map(plain, names))
+        if not found:
+            raise _NoColumns(f"no column {names[0]}")
+        return self.fields.take(found)
+
+    def _text_or_turns(self, value: Any, column: str, role: str) -> list[Message]:
+        nested = value
+        if isinstance(value, str) and value.startswith("[{") and role == "user":
+            with suppress(Unfit):
+                nested = parsed(value, column)
+        turns = nested if isinstance(nested, list) else [nested]
+        if any(map(is_message, turns)):
+            return self._turns(turns, column)
+        return [{"role": role, "content": as_text(value)}]
+
+    def _turns(self, turns: list[Any], column: str) -> list[Message]:
+        messages = []
+        for turn in turns:
+            expect(isinstance(turn, Mapping), "a message is not an object with a role and a content")
+            fields = Fields(turn)
+            messages.append(read_message(fields))
+            for name, value in fields.unread.items():
+                if not is_empty(value):
+                    self._unread_in_messages[f"{column}.{name}"] = value
+        return messages
+
+    def _history(self) -> list[Message]:
+        if not str(self.fields.values.get("history")).startswith("["):  # a text, such as a patient's history
+            return []
+        history, messages = parsed(self.fields.take("history"), "history") or [], []
+        problem = "history is neither a list of messages nor a list of [prompt, response] pairs"
+        if any(map(is_message, history)):
+            return self._turns(history, "history")
+        for pair in history:
+            expect(isinstance(pair, list) and len(pair) == 2, problem)
+            messages += self._text_or_turns(pair[0], "history", "user")
+            messages += self._text_or_turns(pair[1], "history", "assistant")
+        return messages
+
+    def _tools(self) -> list[dict[str, Any]]:
+        tools = with_numbers(parsed(self.fields.take("tools", "functions"), "tools")) or []
+        are_objects = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+        expect(are_objects, "tools is not a list of objects")
+        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+    def _require_good(self) -> None:
+        for name, value in self.fields.unread.items():
+            is_verdict = name in (*VERDICTS, *RATINGS, *LEARN_IF_TRUE, *LEARN_IF_FALSE)
+            if is_verdict and truth(value) is not None and not _is_unclear_rating(name, value):
+                expect(truth(self.fields.take(name)) != (name in LEARN_IF_FALSE), f"rated bad in {name}")
+
+    def _examine_unread(self, messages: list[Message]) -> None:
+        """Fill `lost` and `doubtful`. Only a guess is questioned: a user who names a column has chosen."""
+        is_dialogue = plain(self.prompt) in DIALOGUES and not self.response
+        guessed_prompt = not self.columns[0]
+        guessed_response = self.needs_response and not self.columns[1] and (guessed_prompt or not is_dialogue)
+        is_answered = self.response or any(message["role"] == "assistant" for message in messages[-1:])
+        for column, value in self.unread.items():
+            name = re.sub("[ -]", "_", column.rpartition(".")[2])
+            of_prompt = _OF_PROMPT.fullmatch(name) or name in SYSTEMS
+            of_pair = _OF_PAIR.fullmatch(name)
+            of_response = of_pair or _OF_RESPONSE.fullmatch(name)
+            is_part = (guessed_prompt and of_prompt) or (guessed_response and of_response)
+            is_part = is_part or (self.needs_response and not is_answered and of_pair)
+            might_be = guessed_response and _is_unclear_rating(name, value)
+            if not is_dialogue:
+                might_be = might_be or (guessed_prompt and name in PROMPTS)
+                might_be = might_be or (guessed_response and (name in RESPONSES or _is_prose(value)))
+            if (is_part or might_be) and not is_empty(value) and not _repeats(name, value, messages):
+                self.doubtful.append(column)
+                if is_part:
+                    self.lost.append(column)
+
+
+def _require_clear(sample: list[_Row], name: str, prefix: str) -> None:
+    """Refuse a file whose first rows have no usable columns, or mostly have one that the guess would drop."""
+    prompt_flag, response_flag = f"{prefix}prompt_column", f"{prefix}response_column"
+    counts = Counter(column for row in sample for column in row.doubtful)
+    unread = [column for column, count in counts.items() if 2 * count >= len(sample)]
+    pair = sorted(column for column in unread if _OF_PAIR.fullmatch(column))
+    if pair:
+        good = next((column for column in pair if "chosen" in column), "NAME")
+        raise UserError(
+            f"{name} holds preference pairs ({_listed(pair)}), and fine-tuning learns one answer. "
+            f"Name the column to learn, as in {response_flag} {good}"
+        )
+    if all(isinstance(row.result, _NoColumns) for row in sample):
+        names = _listed(list(dict.fromkeys(column for row in sample for column in row.fields.values)))
+        raise UserError(
+            f"{name} has {sample[0].result}. Its columns are {names}: choose with {prompt_flag} and {response_flag}"
+        )
+    if not unread:
+        return
+    row, first = next(row for row in sample if unread[0] in row.doubtful), unread[0]
+    problem = f"{name}: reading only {_listed(sorted(row.fields.read))} would ignore {_listed(unread)}."
+    of_prompt = any(_OF_PROMPT.fullmatch(column) or column in PROMPTS + SYSTEMS for column in unread)
+    extras = [column for column in ("input", "context") if column in row.fields.read - {row.prompt}]
+    prompt = r"\n\n".join(f"{{{column}}}" for column in [row.prompt, *extras])
+    flags = []
+    if of_prompt or not row.response:
+        flags.append(f"{prompt_flag} '{prompt if extras else row.prompt}'")
+    if row.response:
+        flags.append(f"{response_flag} '{row.response}'")
+    if _is_unclear_rating(first, row.unread[first]):
+        remedy = f"If {first} rates the answers, make it true or false"
+    elif not row.response:
+        remedy = "Move that into the messages"
+    elif of_prompt:
+        remedy = f"To read it, join columns, as in {prompt_flag} '{prompt}\\n{{{first}}}'"
     else:
-        messages = _exchange(row, columns, needs_response)
-    if not any(message["content"].strip() for message in messages if message["role"] != "assistant"):
-        raise Unfit("no prompt")
-    system = _text(row.get(_first(row, ("system", "system_prompt"))))
-    if system.strip() and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    tools = _parsed(row.get(_first(row, ("tools", "functions"))), "tools") or []
-    _expect(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools), "tools is not a list of objects")
-    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in _with_numbers(tools)]
-    return Conversation(messages, tools or None)
+        remedy = f"To read it, name it or join columns, as in {response_flag} '{{{first}}}\\n{{{row.response}}}'"
+    raise UserError(printable(f"{problem}\n{remedy}. To go without it, pass {' '.join(flags)}"))
 
 
-def _exchange(row: dict[str, Any], columns: Columns, needs_response: bool) -> list[Message]:
-    """A prompt and its response, each of which is a text or a list of messages, after any `history`."""
-    prompt = _first(row, (plain(columns[0]),) if columns[0] else PROMPTS)
-    response = _first(row, (plain(columns[1]),) if columns[1] else RESPONSES)
-    for found, named, is_needed in zip((prompt, response), columns, (True, needs_response), strict=True):
-        if not found and (named or is_needed):
-            raise _NoColumns(f"no column {named}" if named else "no messages, and no prompt with its response")
-
-    def messages(role: str, value: Any) -> list[Message]:
-        is_turns = isinstance(value, list) and value and isinstance(value[0], Mapping) and "type" not in value[0]
-        return list(map(_message, value)) if is_turns else [{"role": role, "content": _text(value)}]
-
-    history = [] if any(columns) else _parsed(row.get("history"), "history") or []
-    _expect(isinstance(history, list), "history is not a list of [prompt, response] pairs")
-    turns = []
-    for pair in history:
-        _expect(isinstance(pair, list) and len(pair) == 2, "history is not a list of [prompt, response] pairs")
-        turns += messages("user", pair[0]) + messages("assistant", pair[1])
-    turns += messages("user", row[prompt])
-    extra = "" if columns[0] or prompt == "input" else _text(row.get(_first(row, ("input", "context"))))
-    if extra.strip():
-        turns[-1]["content"] += f"\n\n{extra}"
-    return turns + (messages("assistant", row[response]) if response else [])
+def _is_unclear_rating(name: str, value: Any) -> bool:
+    if name in RATINGS:
+        return bool(re.fullmatch(r"[-+]?[\d.]+|yes|no", plain(str(value))))
+    return bool(name in VERDICTS or MARK.fullmatch(name)) and truth(value) is None
 
 
-def _message(turn: Any) -> Message:
-    _expect(isinstance(turn, Mapping), "a message is not an object with a role and a content")
-    turn = {plain(key): value for key, value in turn.items() if value is not None}
-    speaker = plain(str(turn.get("role", turn.get("from"))))
-    _expect(speaker in ROLES, f"a message has the role {speaker!r:.40}, not system, user, assistant or tool")
-    content = turn.get(_first(turn, ("content", "value", "text")))
-    calls = content if speaker == "function_call" else turn.get("tool_calls") or turn.get("function_call")
-    is_data = ROLES[speaker] == "tool" and isinstance(content, list) and not _are_parts(content)
-    text = json.dumps(_with_numbers(content), ensure_ascii=False) if is_data else _text(content)
-    message: Message = {"role": ROLES[speaker], "content": "" if speaker == "function_call" else text}
-    if calls := _parsed(calls, "a tool call"):
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if thought := _text(turn.get(_first(turn, ("reasoning_content", "reasoning", "thinking")))):
-        message["reasoning_content"] = thought
-    if "weight" in turn:
-        _expect(_with_numbers(turn["weight"]) in (0, 1), "a message's weight is neither 0 nor 1")
-        message["weight"] = _with_numbers(turn["weight"])
-    return message | {key: _text(turn[key]) for key in ("name", "tool_call_id") if key in turn}
-
-
-def _call(call: Any) -> dict[str, Any]:
-    """Templates expect the arguments as an object, where OpenAI's format has them as a string of JSON."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not (isinstance(function, Mapping) and function.get("name")):
-        raise ValueError("a tool call has no name")
-    arguments = _with_numbers(_parsed(function.get("arguments"), "a tool call's arguments")) or {}
-    named = {"id": _text(call["id"])} if call.get("id") else {}
-    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _text(value: Any) -> str:
-    if value is None or value != value:  # NaN is pandas' empty cell
-        return ""
-    if isinstance(value, list) and _are_parts(value):
-        if any(part["type"] not in ("text", "input_text", "output_text") for part in value):
-            raise Unfit("a message has a part that is not text, such as an image")
-        return "".join(_text(part.get("text")) for part in value)
-    if isinstance(value, list | Mapping | bool):  # a structured answer
-        return json.dumps(_with_numbers(value), ensure_ascii=False)
-    return value.decode() if isinstance(value, bytes) else str(value)
-
-
-def _are_parts(values: list[Any]) -> bool:
-    kinds = [str(value.get("type")) if isinstance(value, Mapping) else "" for value in values]
-    words = ("text", "image", "audio", "video", "file", "tool_", "thinking")
-    return bool(kinds) and all(any(word in kind for word in words) for kind in kinds)
-
-
-def _parsed(value: Any, what: str) -> Any:
-    """A table keeps a nested value as a string of JSON."""
-    if not isinstance(value, str):
-        return None if value != value else value
-    try:
-        return json.loads(value) if value.strip() else None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{what} is not valid JSON ({error.msg})") from None
-
-
-def _with_numbers(value: Any) -> Any:
-    """Plain JSON values. The readers keep numbers as text, which a template would put in quotes."""
-    if isinstance(value, Mapping):
-        return {key: _with_numbers(item) for key, item in value.items()}
+def _is_prose(value: Any) -> bool:
     if isinstance(value, list):
-        return [_with_numbers(item) for item in value]
-    if isinstance(value, Numeral):
-        return json.loads(value)
-    return value if value is None or isinstance(value, str | int | float) else str(value)
+        return any(map(_is_prose, value))
+    if isinstance(value, Mapping):
+        return any(map(_is_prose, value.values()))
+    return isinstance(value, str) and bool(_PROSE.match(value.strip()) or _PROSE.match(value.strip()[-12:]))
+
+
+def _repeats(name: str, value: Any, messages: list[Message]) -> bool:
+    """True if the messages already hold the value's text, or if the value holds theirs, as Alpaca's `text` does."""
+
+    def squeezed(text: str) -> str:
+        return "".join(text.casefold().split())
+
+    if _OF_PAIR.fullmatch(name) or _is_unclear_rating(name, value):
+        return False
+    texts = [squeezed(each["content"] + each.get("reasoning_content", "")) for each in messages]
+    if isinstance(value, list):  # choices belong in the prompt: it is not enough that the answer quotes them
+        return all(_repeats(name, item, messages[:-1] or messages) for item in value)
+    own = squeezed(str(value))
+    if any(own in text for text in texts):
+        return True
+    paragraphs = (paragraph for each in messages for paragraph in each["content"].split("\n\n"))
+    return name == "text" and all(squeezed(paragraph) in own for paragraph in paragraphs)
+
+
+def _names_in(column: str) -> list[str]:
+    return [name for names in TEMPLATE_FIELD.findall(column) for name in names.split("|")] or [column]
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(" ".join(name.split())[:40] for name in names[:20])
+    return printable(f"{shown} and {len(names) - 20} more" if len(names) > 20 else shown)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -197,13 +343,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _first(row: Mapping[str, Any], names: tuple[str, ...]) -> str:
-    """The first of the names that the row has, or "", which no row has."""
-    return next((name for name in names if name in row), "")
-
-
-def _expect(condition: object, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)

@@ -133,6 +133,8 @@ def read_rows(path: str | Path, options: ReadOptions) -> Iterator[Row]:
         return
     with _opened(path) as file, _naming_lines(str(path)):
         records = _records(file, str(path), options, Counter())
+        if records is None and format_of(path) == "json":  # it cannot be source code here
+            records = read_json(decoding.read_text(file, str(path), options.encoding))
         if records is None:
             raise UserError(f"{path} has no rows: give a JSON Lines, JSON, CSV, Parquet or Arrow file")
         yield from (record.row for record in records)
@@ -143,7 +145,7 @@ def _records(file: BinaryIO, name: str, options: ReadOptions, dropped: Counter[s
     read = partial(decoding.read_text, file, name, options.encoding)
     match format_of(name):
         case "json":
-            return read_json_file(read, next(iter(options.named_columns), None))
+            return read_json_file(read, options.named_columns)
         case "jsonl":
             return read_json(read())
         case "csv" | "tsv" as kind:

@@ -14,7 +14,13 @@ from lm_lightning.data.readers.rows import Numeral, conventional_rule, plain
 
 _DECODER = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral)
 _SPACE = re.compile(r"[\s\ufeff]*")  # concatenated files have byte-order marks between records
-_LOOKS_LIKE_DATA = re.compile(r'^\{.*\n\s*^\{|"(text|content|messages)"\s*:', re.MULTILINE)
+_NOT_JSON = ("//", "/*", "#", "```", "~~~")
+_LOOKS_LIKE_DATA = re.compile(
+    r"^\{.*\n\s*^\{"  # an object on each line
+    r'|^\[(\s*(//|#).*)?\s*[{"]'  # an array of records
+    r'|"(text|content|messages|conversations?|instruction|prompt|question|problem)"\s*:',
+    re.MULTILINE | re.IGNORECASE,
+)
 
 
 class _Scanner:
@@ -45,7 +51,7 @@ class _Scanner:
                 unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if unfinished and self._read_more():
                     continue
-                raise BrokenRecord(self.line, self._exnormalised(error)) from None
+                raise BrokenRecord(self.line, self._explain(error)) from None
             except RecursionError:
                 raise BrokenRecord(self.line, "the record is nested too deeply (many hundreds of levels)") from None
             line, size = self.line, end - self.at
@@ -54,7 +60,9 @@ class _Scanner:
             self._advance(end)
             return value, line, size
 
-    def _exnormalised(self, error: json.JSONDecodeError) -> str:
+    def _explain(self, error: json.JSONDecodeError) -> str:
+        if self.text.startswith(_NOT_JSON, error.pos):
+            return "JSON cannot have a comment or a code fence"
         further = self.text.count("\n", self.at, error.pos)
         place = f", {further} line{'s' * (further > 1)} further on" if further else ""
         return f"the record is not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}{place})"
@@ -96,11 +104,12 @@ def read_json(blocks: Iterator[str]) -> Iterator[Record]:
         )
 
 
-def read_json_file(read: Callable[[], Iterator[str]], column: str | None) -> Iterator[Record] | None:
+def read_json_file(read: Callable[[], Iterator[str]], columns: list[str]) -> Iterator[Record] | None:
     """The records of a `.json` file, or None for a source file such as `package.json`. `read` starts at the top."""
     scanner = _Scanner(read())
     if scanner.take("["):
         is_data = scanner.peek() in ("{", '"', "]") or (scanner.take("[") and scanner.peek() == "{")
+        is_data = is_data or (scanner.peek() in ("/", "#") and bool(_LOOKS_LIKE_DATA.search(next(read(), ""))))
         return read_json(read()) if is_data else None
     try:
         value, line, size = scanner.value()
@@ -111,19 +120,20 @@ def read_json_file(read: Callable[[], Iterator[str]], column: str | None) -> Ite
         return None
     if not isinstance(value, dict):
         return None
-    if scanner.peek() == "{" or ((rows := _rows_within(value, column)) and scanner.peek()):
+    if scanner.peek() == "{" or ((rows := _rows_within(value, columns)) and scanner.peek()):
         return read_json(read())  # either more records follow, or stray text that `read_json` will report
     return (_record(row, line, size // len(rows)) for row in rows) if rows else None
 
 
-def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
+def _rows_within(whole: dict[str, Any], columns: list[str]) -> list[Any]:
     """The rows of a file that is one object: a table by columns, one record, a wrapped list, or records by id."""
 
     def have_text(rows: list[Any]) -> bool:
         if not _are_rows(sample := rows[:100]):
             return False
-        if column:
-            return any(plain(key) in (plain(column), plain(column.split(".")[0])) for row in sample for key in row)
+        if columns:
+            names = {plain(name) for column in columns for name in (column, column.split(".")[0])}
+            return any(plain(key) in names for row in sample for key in row)
         rule = conventional_rule(sample)
         return rule is not None and any(map(rule.text, sample))
 
@@ -137,10 +147,10 @@ def _rows_within(whole: dict[str, Any], column: str | None) -> list[Any]:
         return by_columns
     lists = {key: value for key, value in whole.items() if isinstance(value, list) and have_text(value)}
     if have_text([whole]):
-        if not column:
+        if not columns:
             _require_one_record(whole, lists)
         return [whole]
-    if column and not lists and not have_text(values):  # take any records, so that the error lists their columns
+    if columns and not lists and not have_text(values):  # take any records, so that the error lists their columns
         lists = {key: value for key, value in whole.items() if isinstance(value, list) and _are_rows(value)}
     if 2 * len(str(lists)) < len(str(values)):  # the lists are a minor part, such as a tokenizer's added tokens
         return values if have_text(values) else []

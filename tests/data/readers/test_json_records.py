@@ -139,3 +139,10 @@ def test_a_wrapped_list_is_not_lost_to_a_status_or_a_misspelt_column(tmp_path):
         documents(path)
     with pytest.raises(UserError, match="has no column txet"):
         documents(path, column="txet")
+
+
+@pytest.mark.parametrize("before", ["// mine\n[", "# mine\n[", "/* mine */\n[", "```json\n[", "[ // mine"])
+@pytest.mark.parametrize("record", ['{"body": "a b"}', '"a b"'])
+def test_records_after_a_comment_or_a_fence_are_not_taken_for_source_code(tmp_path, before, record):
+    with pytest.raises(UserError, match="line 1: JSON cannot have a comment or a code fence"):
+        documents(write(tmp_path / "a.json", f"{before}\n  {record}\n]\n"))
