@@ -241,7 +241,9 @@ def test_a_template_joins_columns_and_exclude_leaves_files_out(hub):
     corpus = FineWeb("me/pairs", template="{prompt}: {reply}", exclude="old", **SETTINGS)
     assert sorted(one_pass(corpus).split("|")[:-1]) == sorted("{prompt}: {reply}".format(**row) for row in pairs[1:])
     assert corpus.collections[0].passed_over == [("old/train.parquet", "excluded")]
-    (notice,) = MixedStream([{"path": "me/pairs", "exclude": ["typo*"]}], **SETTINGS).collections[0].notices()
+    (notice,) = (
+        MixedStream([{"path": "me/pairs", "config": "old", "exclude": ["typo*"]}], **SETTINGS).collections[0].notices()
+    )
     assert "matches no file" in notice
     with pytest.raises(UserError, match="leaves out every file"):
         FineWeb("me/pairs", exclude="*.parquet", **SETTINGS).check("fit")

@@ -212,16 +212,38 @@ def test_without_a_card_a_folder_is_a_config(hub, pattern):
     assert numbers(one_pass(corpus), "en-train") == list(range(9)) and one_pass(corpus).count("|") == 9
     assert next(corpus.held_out_text()) == document("en-validation", 0)
     assert one_pass(FineWeb("me/many", config="default", **SETTINGS)).count("|") == 18
-    for config, problem in [(None, "one folder per config"), ("fr", "no config fr")]:
+    for config, problem in [(None, "folders that are not splits"), ("fr", "no config fr")]:
         with pytest.raises(UserError, match=f"{problem}: set config to one of de, en"):
             FineWeb("me/many", config=config, **SETTINGS).check("fit")
 
 
-def test_folders_that_may_not_be_configs_are_all_read_with_a_warning(hub):
-    hub.publish("me/years", {f"{year}/0000.parquet": parquet(rows(20, year)) for year in ("2023", "2024")})
-    corpus = FineWeb("me/years", **SETTINGS)
-    assert len(corpus.collections[0].files["train"]) == 2
-    assert "several folders (2023, 2024)" in corpus.collections[0].notices()[0]
+@pytest.mark.parametrize(
+    ("names", "config"),
+    [(["2023/0", "2024/0"], "2024"), (["data/de/train", "data/en/train"], "data/en"), (["train", "raw/0"], "raw")],
+)
+def test_folders_that_are_not_splits_are_read_only_when_they_are_chosen(hub, names, config):
+    files = [f"{name}.parquet" for name in names]
+    hub.publish("me/years", {file: parquet(rows(20)) for file in files})
+    with pytest.raises(UserError, match=f"not splits: set config to one of .*{config}, or to default"):
+        FineWeb("me/years", **SETTINGS).check("fit")
+    assert FineWeb("me/years", config=config, **SETTINGS).collections[0].files["train"] == files[1:]
+    assert FineWeb("me/years", config="default", **SETTINGS).collections[0].files["train"] == sorted(files)
+
+
+def test_a_run_on_all_folders_resumes_without_a_choice(hub, tmp_path):
+    hub.publish("me/years", {f"{year}/0.parquet": parquet(rows(20, year)) for year in ("2023", "2024")})
+    started, resumed = FineWeb("me/years", config="default", **SETTINGS), FineWeb("me/years", **SETTINGS)
+    windows(started, 1)
+    resumed.load_state_dict(started.state_dict())
+    assert windows(resumed, 2) == windows(started, 2)
+
+
+@pytest.mark.parametrize(
+    "names", [["data/0", "validation"], ["train/a/0", "train/b/0"], ["data/train/0", "data/val/0"]]
+)
+def test_splits_and_their_own_folders_need_no_choice(hub, names):
+    hub.publish("me/plain", {f"{name}.parquet": parquet(rows(20)) for name in names})
+    assert sum(map(len, FineWeb("me/plain", **SETTINGS).collections[0].files.values())) == 2
 
 
 @pytest.mark.parametrize("cache", ["empty", "stored"])

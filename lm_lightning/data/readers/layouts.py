@@ -3,8 +3,9 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
@@ -32,29 +33,71 @@ def saved_files(folder: Path) -> set[str] | None:
 
 
 def card_splits(root: Path, names: list[str]) -> dict[str, Split]:
-    """The splits that a Hub dataset's card gives to files. The card is above `root` if that is one config's folder."""
-    root = root.absolute()
-    for folder in (root, *root.parents):
-        if configs := _card_configs(folder / "README.md"):
-            named = {(root / name).relative_to(folder).as_posix(): name for name in names}
-            splits = {named[path]: split for path, split in _splits_in(configs, list(named)).items()}
-            picks_one_split = folder != root and all(splits.get(name, "train") != "train" for name in names)
-            return {} if picks_one_split else splits
-    return {}
-
-
-def _splits_in(configs: list[dict[str, Any]], names: list[str]) -> dict[str, Split]:
-    """Match the names to the configs' patterns. Where two configs disagree, the held-out split wins."""
+    """The splits that a Hub dataset's card gives to files. Where two configs disagree, the held-out split wins."""
+    folder, configs = _nearest_card(root)
     splits: dict[str, Split] = {}
     for config in configs:
-        for entry in _as_list(config.get("data_files")):
-            if isinstance(entry, dict):
-                split = mentioned(str(entry.get("split"))) or "train"
-                for pattern in _as_list(entry.get("path")):
-                    pattern = str(pattern).removeprefix("./").replace("**/", "*")
-                    matches = (name for name in names if fnmatchcase(name, pattern))
-                    splits |= {name: split for name in matches if splits.get(name, "train") == "train"}
-    return splits
+        for name, split in _files_of(config, folder, root, names):
+            if split and splits.get(name, "train") == "train":
+                splits[name] = split
+    picks_one_split = folder != root.absolute() and all(splits.get(name, "train") != "train" for name in names)
+    return {} if picks_one_split else splits
+
+
+def config_names(root: Path) -> list[str]:
+    return [_name_of(config) for config in _nearest_card(root)[1]]
+
+
+def outside_config(root: Path, splits: dict[str, Split], wanted: str | None) -> dict[str, str]:
+    """The files of a Hub dataset's copy that are not in the one config to read, each with the reason.
+
+    Unless a config is `wanted`, it is the card's default, or else one that has the files of all the others.
+    """
+    folder, configs = _nearest_card(root)
+    files = {_name_of(each): {name for name, _ in _files_of(each, folder, root, list(splits))} for each in configs}
+    present = [name for name in files if files[name]]
+    require(wanted is None or wanted in present, f"{root} has no files of the config {wanted}: download them")
+    if not present:
+        return {}
+    defaults = [_name_of(each) for each in configs if each.get("default") or _name_of(each) == "default"]
+    everything = set().union(*files.values())
+    complete = [name for name in present if files[name] == everything]
+    chosen = next((name for name in [wanted, *defaults, *complete] if name in present), None)
+    if chosen is None:
+        raise UserError(
+            f"{root} has several configs ({', '.join(present):.300}). Give the folder of one as the path, or set "
+            f"config to its name. The path '{root / '**'}' reads them all"
+        )
+    if all(splits[name] != "train" for name in files[chosen]):  # the card may list only the held-out files
+        return {name: f"not in the config {chosen}" for name in everything - files[chosen]}
+    return {name: f"not in the config {chosen}" for name in splits.keys() - files[chosen]}
+
+
+def _nearest_card(root: Path) -> tuple[Path, list[dict[str, Any]]]:
+    """The card's folder and its configs. The card is above `root` if that is one config's folder."""
+    root = root.absolute()
+    for folder in (root, *root.parents):
+        configs = _card_configs(folder / "README.md")
+        if configs:
+            return folder, configs
+    return root, []
+
+
+def _name_of(config: dict[str, Any]) -> str:
+    return str(config.get("config_name", "default"))
+
+
+def _files_of(config: dict[str, Any], folder: Path, root: Path, names: list[str]) -> Iterator[tuple[str, Split | None]]:
+    """Yield the names that a config's patterns match, each with its split if the card gives one."""
+    prefix = root.absolute().relative_to(folder)
+    paths = {name: (prefix / name).as_posix() for name in names}
+    for entry in _as_list(config.get("data_files") or "*"):
+        split, patterns = None, [entry]
+        if isinstance(entry, dict):
+            split, patterns = mentioned(str(entry.get("split"))) or "train", _as_list(entry.get("path"))
+        for each in patterns:
+            pattern = PurePosixPath(str(config.get("data_dir") or ""), str(each)).as_posix().replace("**/", "*")
+            yield from ((name, split) for name in names if fnmatchcase(paths[name], pattern))
 
 
 def dataset_extras(splits: dict[Path, Split], root: Path, rules: int) -> dict[Path, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lm_lightning.data.readers.decoding import decompressor, is_utf8
 from lm_lightning.data.readers.formats import format_of, stem_and_extension
-from lm_lightning.data.readers.layouts import card_splits, dataset_extras, saved_files
+from lm_lightning.data.readers.layouts import card_splits, dataset_extras, outside_config, saved_files
 from lm_lightning.data.readers.splits import Split, only_mentioned, splits_of
 from lm_lightning.errors import UserError, require
 
@@ -29,15 +29,18 @@ class Listing:
     passed_over: list[tuple[Path, str]] = field(default_factory=list)
 
 
-def find_files(path: str, rules: int = 1) -> Listing:
-    """The files of a folder or a glob, by split. A single file is for training, whatever its name."""
+def find_files(path: str, rules: int = 1, config: str | None = None) -> Listing:
+    """The files of a folder or a glob, by split. A single file is for training, whatever its name.
+
+    A folder that is a copy of a Hub dataset gives only one of its card's configs.
+    """
     require(str(path).strip(), "the data path is empty: give a file, a folder or a glob")
     root = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft.txt)
     try:
         if root.is_file():
             require(root.stat().st_size, f"{path} is empty: give a file with text in it")
             return Listing(root.parent, train=[root])
-        listing = _search(root, rules)
+        listing = _search(root, rules, config)
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read ({error.strerror}): check it and its permissions") from None
     if not (listing.train or listing.validation or listing.test):
@@ -53,9 +56,9 @@ def literal_root(pattern: Path) -> Path:
     return next(path for path in paths if not glob.has_magic(str(path)) or os.path.exists(path))  # noqa: PTH110
 
 
-def _search(root: Path, rules: int) -> Listing:
-    wanted = ""
-    if root.is_dir():
+def _search(root: Path, rules: int, config: str | None) -> Listing:
+    wanted, is_folder = "", root.is_dir()
+    if is_folder:
         found = list(_walk(root, frozenset()))
     else:
         require(not root.exists(), f"{root} is a pipe or a device, which cannot be read twice: save it to a file")
@@ -68,6 +71,8 @@ def _search(root: Path, rules: int) -> Listing:
     names = {path.relative_to(root).as_posix(): path for path, reason in reasons.items() if not reason}
     by_name = dict(zip(names, splits_of(list(names), rules), strict=True)) | card_splits(root, list(names))
     splits = {names[name]: split for name, split in by_name.items()}
+    if is_folder:
+        reasons |= {names[name]: reason for name, reason in outside_config(root, by_name, config).items()}
     reasons |= dataset_extras(splits, root, rules)
     reasons |= _repeats({path: split for path, split in splits.items() if not reasons[path]})
     listing = Listing(root)

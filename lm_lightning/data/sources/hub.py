@@ -18,7 +18,7 @@ from lm_lightning.data.readers import Passage, columnar
 from lm_lightning.data.readers.formats import RECORDS, format_of, stem_and_extension
 from lm_lightning.data.sources.collection import Collection, Part, Span
 from lm_lightning.data.sources.hub_client import HubClient, Refused
-from lm_lightning.data.sources.hub_listing import METADATA, first_names, list_config
+from lm_lightning.data.sources.hub_listing import METADATA, card_configs, config_folders, first_names, list_config
 from lm_lightning.data.sources.hub_reading import RemoteFile, SequentialReader
 from lm_lightning.data.sources.source import Source
 from lm_lightning.data.store.cache import CacheFolder, digest
@@ -56,6 +56,8 @@ class HubFiles(Collection):
             splits = cache.remember("hub", key, lambda: list_config(self.client, self.version, source.config, rules))
         self._sizes = {file: size for files in splits.values() for file, size in files.items()}
         self.files = self._assign_splits({name: self._readable(files) for name, files in splits.items()})
+        if not commit and not source.config:  # a resumed run has a commit, and keeps the files that it started with
+            self._require_one_folder()
         self._open_readers: dict[str, SequentialReader] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,12 +109,6 @@ class HubFiles(Collection):
             return self.options.template or self.options.column or "found by name"
         return None
 
-    def notices(self) -> list[str]:
-        folders = sorted({file.partition("/")[0] for file in self.files["train"] if "/" in file})
-        if self.source.config or len(folders) < 2:
-            return super().notices()
-        return [f"Training on several folders ({first_names(folders)}). Set config to choose.", *super().notices()]
-
     # Finding the files
 
     def _listing_key(self, commit: str) -> str:
@@ -142,6 +138,19 @@ class HubFiles(Collection):
                 "set HF_TOKEN or run `hf auth login`" + (f"\nSimilar names: {similar}" if similar else "")
             ) from None
         return self.cache.remember("revisions", key, lambda: commit, refresh=commit != known)
+
+    def _require_one_folder(self) -> None:
+        """Without a card's word, several folders may hold the same text in other forms or languages."""
+        folders = config_folders([file for files in self.files.values() for file in files])
+        if len(folders) < 2:
+            return
+        key = digest(self.where, self.version, "has configs")
+        has_configs = self.cache.remember("hub", key, lambda: bool(card_configs(self.client, self.version)[0]))
+        choices = first_names(sorted(folders - {""}))
+        require(
+            has_configs,
+            f"{self.where} has folders that are not splits: set config to one of {choices}, or to default for all",
+        )
 
     def _readable(self, files: dict[str, int]) -> list[str]:
         kept = []

@@ -1,6 +1,7 @@
 """Which files of a Hub dataset belong to a config, and to which split: from its card, or else from their names."""
 
 import glob
+import posixpath
 import re
 from itertools import takewhile
 from pathlib import PurePosixPath
@@ -25,7 +26,7 @@ def list_config(client: HubClient, commit: str, config: str | None, rules: int) 
     """Return the size of each of the config's files, by split name. Only the config's folders are listed."""
     from datasets.data_files import sanitize_patterns
 
-    configs, default = _card_configs(client, commit)
+    configs, default = card_configs(client, commit)
     if not configs:
         return _list_without_card(client, commit, config, rules)
     name = config or default
@@ -41,7 +42,7 @@ def first_names(names: list[str]) -> str:
     return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
 
-def _card_configs(client: HubClient, commit: str) -> tuple[dict[Any, Any], str | None]:
+def card_configs(client: HubClient, commit: str) -> tuple[dict[Any, Any], str | None]:
     """Return the configs that the dataset's card declares, and the name of the default one."""
     from datasets.utils.metadata import MetadataConfigs
 
@@ -63,19 +64,26 @@ def _list_without_card(client: HubClient, commit: str, config: str | None, rules
     if config and is_folder and (sizes := _data_files(client, commit, config)):
         return _split_by_name(sizes, config)
     sizes = _data_files(client, commit, "")
-    paths = [file.split("/", 1) for file in sizes if "/" in file]
-    folders = sorted({folder for folder, _ in paths if not mentioned(folder)})
-    choices = first_names(folders or ["default"])
+    choices = first_names(sorted(config_folders(list(sizes)) - {""}) or ["default"])
     require(config in (None, "default"), f"{client.repo} has no config {config}: set config to one of {choices}")
-    if config is None and rules >= 2 and len(folders) > 1:
-        with_splits = {folder for folder, rest in paths if mentioned(rest)}.intersection(folders)
-        if "default" in with_splits:
-            return _split_by_name(_data_files(client, commit, "default"), "default")
-        require(
-            len(with_splits) < 2,
-            f"{client.repo} has one folder per config: set config to one of {choices}, or to default for all of them",
-        )
+    if config is None and rules >= 2 and any(file.startswith("default/") and mentioned(file) for file in sizes):
+        return _split_by_name(_data_files(client, commit, "default"), "default")
     return _split_by_name(sizes, "")
+
+
+def config_folders(files: list[str]) -> set[str]:
+    """The folders that divide the files, unless they are splits. "" stands for training files outside of those."""
+    shared = PurePosixPath(posixpath.commonpath([posixpath.dirname(file) for file in files] or [""]))
+    if mentioned(str(shared)):
+        return set()
+    groups = set()
+    for file, split in zip(files, splits_of(files), strict=True):
+        first, *rest = PurePosixPath(file).relative_to(shared).parts
+        if rest and not mentioned(first):
+            groups.add(str(shared / first))
+        elif split == "train":
+            groups.add("")
+    return groups
 
 
 def _data_files(client: HubClient, commit: str, folder: str) -> Sizes:

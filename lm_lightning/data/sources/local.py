@@ -11,6 +11,7 @@ import numpy as np
 
 from lm_lightning.data.readers import Passage, files, splits_of
 from lm_lightning.data.readers.formats import RECORDS, format_of
+from lm_lightning.data.readers.layouts import config_names
 from lm_lightning.data.readers.listing import Listing, find_files
 from lm_lightning.data.sources.collection import Collection, Part, Span
 from lm_lightning.data.sources.source import Source, matches
@@ -113,14 +114,15 @@ class LocalFiles(Collection):
 def _list(source: Source, rules: int) -> Listing:
     path = source.path
     require(source.revision is None, f"{path} is on this machine and has no revisions: leave revision out")
-    if source.config:
+    config = source.config
+    if config:
         folder = Path(path).expanduser()
-        choices = sorted(child.name for child in folder.glob("[!.]*/") if child.is_dir())
-        require(
-            source.config in choices, f"{path} has no folder {source.config}; it has: {', '.join(choices) or 'none'}"
-        )
-        path = str(folder / source.config)
-    listing = _find(path, source, rules)
+        folders = [child.name for child in folder.glob("[!.]*/") if child.is_dir()]
+        choices = sorted({*folders, *config_names(folder)})
+        require(config in choices, f"{path} has no folder or config {config}; it has: {', '.join(choices) or 'none'}")
+        if config in folders:
+            path, config = str(folder / config), None
+    listing = _find(path, source, rules, config)
     if source.split not in (None, "train"):
         choices = [split for split in _SPLITS if getattr(listing, split)]
         require(source.split in choices, f"{path} has no split {source.split}; it has: {', '.join(choices)}")
@@ -135,9 +137,9 @@ def _list(source: Source, rules: int) -> Listing:
     return listing
 
 
-def _find(path: str, source: Source, rules: int) -> Listing:
+def _find(path: str, source: Source, rules: int, config: str | None = None) -> Listing:
     """List the files that the source does not exclude. A file that `path` names outright is never excluded."""
-    listing = find_files(path, rules)
+    listing = find_files(path, rules, config)
     if not source.exclude or Path(os.path.expanduser(path)).is_file():  # noqa: PTH111 (pathlib's version can raise)
         return listing
     # A glob may also be relative to the working directory, as shell completion writes it: `notes/urls.csv`.

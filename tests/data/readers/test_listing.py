@@ -1,7 +1,9 @@
 import os
+from pathlib import Path
 
 import pytest
 
+from lm_lightning.data import MixedStream, Source
 from lm_lightning.data.readers import split_of
 from lm_lightning.data.readers.listing import find_files
 from lm_lightning.errors import UserError
@@ -181,3 +183,25 @@ def test_brackets_in_the_name_of_a_folder_are_not_a_pattern(tmp_path):
     make(tmp_path / "notes [2024]", "a.md b.txt")
     assert listed(tmp_path / "notes [2024]")[0] == "a.md b.txt"
     assert listed(tmp_path / "notes [2024]", "[ab].md")[0] == "a.md"
+
+
+@pytest.mark.parametrize("files", ["data_files: [{split: train, path: data/NAME/*}]", "data_dir: data/NAME"])
+def test_a_copy_of_a_hub_dataset_gives_one_config(tmp_path, files):
+    def train(path, config=None):
+        found = (
+            MixedStream([Source(str(tmp_path / path), config=config)], tokenizer="bytes").collections[0].files["train"]
+        )
+        return [Path(file).parent.name for file in found]
+
+    for name in ("main", "socratic", "raw"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        write(tmp_path / "data" / name / "train.jsonl", f'{{"text": "{name}"}}')
+    configs = [f"- config_name: {name}\n  {files.replace('NAME', name)}\n" for name in ("main", "socratic")]
+    write(tmp_path / "README.md", f"---\nconfigs:\n{''.join(configs)}---\n")
+    for path in ("", "data"):
+        with pytest.raises(UserError, match=r"several configs \(main, socratic\)"):
+            train(path)
+    assert train("", "socratic") == train("data/socratic") == ["socratic"]
+    assert train("**") == ["main", "raw", "socratic"]
+    write(tmp_path / "README.md", f"---\nconfigs:\n{''.join(configs)}  default: true\n---\n")
+    assert train("") == ["socratic"]
