@@ -120,11 +120,13 @@ class Acceleration:
         earlier = {p: p.grad for p in parameters if p.grad is not None and self._is_alone}
         for parameter in earlier:
             parameter.grad = None
-        yield
+        with self._loss.guarding_backward():
+            yield
+        self.choice = self.choice and self.is_compiled
         if both := [parameter for parameter in earlier if parameter.grad is not None]:
             torch._foreach_add_([earlier[p] for p in both], [p.grad for p in both])
         fresh = [parameter for parameter in fresh if parameter.grad is not None]
-        if fresh and self._loss.options["triton.cudagraphs"]:  # the next replay overwrites a graph's outputs
+        if fresh and self._loss.has_graphs:  # the next replay overwrites a graph's outputs
             earlier |= zip(fresh, torch._foreach_mul([p.grad for p in fresh], 1), strict=True)
         for parameter, gradient in earlier.items():
             parameter.grad = gradient

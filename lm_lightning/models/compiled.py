@@ -2,6 +2,9 @@
 
 The first steps run both ways and are compared. If they differ, or if the compiler fails, one line says why and the
 plain function takes over. The comparison changes nothing, so a resumed run equals an unbroken one.
+
+torch runs a function once to warm it up, and records its CUDA graphs in the second call. It records them again if the
+memory of their inputs and outputs is used differently, so any later call can fail too.
 """
 
 import logging
@@ -23,7 +26,7 @@ from lm_lightning.errors import UserError, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
-CHECKED_STEPS = 3  # layers that start at zero hide most gradients in step 1, and a CUDA graph first replays in call 3
+CHECKED_STEPS = 3  # layers that start at zero hide most gradients in step 1
 COMPILER_ERRORS = (dynamo_errors.TorchDynamoException, dynamo_errors.FailOnRecompileLimitHit)
 GRAPH_BREAKS = (dynamo_errors.Unsupported, dynamo_errors.UserError, dynamo_errors.UncapturedHigherOrderOpError)
 
@@ -47,8 +50,11 @@ class Compiled:
         self._checks = 0
 
     def __call__(self, *args: Any) -> Any:
-        if not (self.fast and self._checks < CHECKED_STEPS):
-            return self._run(*args)
+        if self.fast and self._checks >= CHECKED_STEPS:
+            with self._or_give_up(COMPILER_ERRORS):  # a change in the model can make torch compile it again
+                return self.fast(*args)
+        if not self.fast:
+            return self.plain(*args)
         self._checks += 1
         with self.timed():
             copies = tree_map_only(Tensor, torch.clone, args)
@@ -76,12 +82,6 @@ class Compiled:
         options: dict[str, Any] = self.options | {"fallback_random": True}
         return torch.compile(self.plain, fullgraph=fullgraph, dynamic=False, options=options)
 
-    def _run(self, *args: Any) -> Any:
-        if self.fast:
-            with self._or_give_up(COMPILER_ERRORS):  # a change in the model can make torch compile it again
-                return self.fast(*args)
-        return self.plain(*args)
-
     @contextmanager
     def _or_give_up(self, errors: Any = Exception) -> Iterator[None]:
         try:
@@ -89,8 +89,11 @@ class Compiled:
         except errors as error:
             if is_out_of_memory(error) or isinstance(error, UserError):
                 raise
-            self.fast = None
-            log.warning(f"{self.label} runs uncompiled: {_reason(error)}")
+            self._give_up(error)
+
+    def _give_up(self, error: BaseException) -> None:
+        self.fast = None
+        log.warning(f"{self.label} runs uncompiled: {_reason(error)}")
 
     def _compare(self, name: str, found: Sequence[Tensor], wanted: Sequence[Tensor], scales: Any = None) -> None:
         """Require each tensor's error to be within `tolerance` of its scale, which is by default its norm."""
@@ -103,6 +106,22 @@ class Compiled:
                 raise Mismatch(f"its compiled {name} is off by {error:.2g}, where the plain one has size {scale:.2g}")
 
 
+class _Pass:
+    """A compiled forward pass, with all that is needed to repeat it and its backward pass the plain way."""
+
+    def __init__(self, model: Any, args: tuple[Any, ...]) -> None:
+        self.model, self.args = model, args
+        self.generator = torch.cuda if model.device.type == "cuda" else torch
+        self.random_state = self.generator.get_rng_state()
+        self.loss_gradient: Tensor | None = None
+
+    def keep_gradient(self, gradient: Tensor) -> None:
+        self.loss_gradient = gradient
+
+    def rewind_random_state(self) -> None:
+        self.generator.set_rng_state(self.random_state)
+
+
 class CompiledLoss(Compiled):
     """A compiled `function(model, batch, ...)`, whose first result is a loss to differentiate."""
 
@@ -111,6 +130,8 @@ class CompiledLoss(Compiled):
     def __init__(self, function: Callable[..., Any], *, allow_breaks: bool, sharded: bool, **options: bool) -> None:
         super().__init__(function, "The training step", 0.25, **options)
         self.allow_breaks, self.sharded = allow_breaks, sharded
+        self.has_graphs = options["triton.cudagraphs"]
+        self._pending: _Pass | None = None
         if sharded:  # FSDP's hooks break the graph, and they only work with `backward`, so there is no comparison
             self.fast = self._compile(fullgraph=False)
         self._checked_steps: set[int] = set()
@@ -133,22 +154,67 @@ class CompiledLoss(Compiled):
                 self._checked_steps.add(model.global_step)
                 with self.timed():
                     self._check(model, batch, *args)
-            torch.compiler.cudagraph_mark_step_begin()
-            return self._run(model, batch, *args)
+            if self.fast:
+                current = _Pass(model, (batch, *args))
+                with self._or_give_up(RuntimeError if self.has_graphs else COMPILER_ERRORS):
+                    loss, *others = self._forward(model, batch, *args)
+                    if self.has_graphs and loss.requires_grad:
+                        self._pending = current
+                        loss.register_hook(current.keep_gradient)
+                    return loss, *others
+                current.rewind_random_state()
+        return self.plain(model, batch, *args)
+
+    @contextmanager
+    def guarding_backward(self) -> Iterator[None]:
+        """Surround a backward pass that starts with no gradients. If a CUDA graph fails, repeat the micro-batch."""
+        pending, self._pending = self._pending, None
+        try:
+            yield
+        except RuntimeError as error:
+            if pending is None or pending.loss_gradient is None or is_out_of_memory(error):
+                raise
+            model = pending.model
+            # The failed pass has used up the terms that a user's step added, and DDP may have sent some gradients.
+            if model.trainer.world_size > 1 or not model.training_step.__module__.startswith("lm_lightning."):
+                raise UserError(
+                    f"The compiled backward pass failed ({_reason(error)}), and this step cannot be repeated. "
+                    "To resume without CUDA graphs, add --model.compile true"
+                ) from error
+            self._give_up(error)
+            model.zero_grad()
+            with _leaving_no_trace(model):
+                pending.rewind_random_state()
+                with model.trainer.precision_plugin.train_step_context():
+                    loss = self.plain(model, *pending.args)[0]
+                loss.backward(pending.loss_gradient)
+
+    def _forward(self, model: Any, *args: Any) -> tuple[Any, ...]:
+        """Run the compiled function, for training and for the comparison alike.
+
+        torch replays a backward graph only if the same outputs of the forward graph have been freed, and otherwise
+        records another. The loss is copied, so that the graph's own is freed whether or not the caller holds it.
+        """
+        assert self.fast is not None
+        torch.compiler.cudagraph_mark_step_begin()
+        loss, *others = self.fast(model, *args)
+        return loss.clone(), *others
 
     def _check(self, model: Any, *args: Any) -> None:
         with _recomputing(model):  # so that the plain pass fits beside the memory that CUDA graphs hold
             loss, gradients = self._loss_and_gradients(self.plain, model, *args)
         with self._or_give_up():
             try:
-                found_loss, found = self._loss_and_gradients(self.fast, model, *args)
+                found_loss, found = self._loss_and_gradients(self._forward, model, *args)
             except GRAPH_BREAKS as error:
                 is_deliberate = "torch.compiler.disable" in str(error).partition("\n")[0]  # as fla's kernels are
                 if not (self.allow_breaks or is_deliberate):
                     raise
                 log.info(f"{self.label} is compiled in pieces: {_reason(error)}")
                 self.fast = self._compile(fullgraph=False)
-                found_loss, found = self._loss_and_gradients(self.fast, model, *args)
+                found_loss, found = self._loss_and_gradients(self._forward, model, *args)
+            if self.has_graphs and len(self._checked_steps) == 1:  # that call only warmed up, and this one records
+                found_loss, found = self._loss_and_gradients(self._forward, model, *args)
             self._compare("loss", [found_loss], [loss], [0.04 * abs(float(loss))])
             # 16-bit rounding swamps a gradient that is tiny beside the others, so each scale has a floor.
             floor = 0.02 * float(torch.nn.utils.get_total_norm(gradients))
@@ -156,19 +222,26 @@ class CompiledLoss(Compiled):
 
     def _loss_and_gradients(self, function: Any, model: Any, *args: Any) -> tuple[Tensor, list[Tensor]]:
         """Run both passes, and leave the gradients, the buffers and the random state as they were."""
-        device, buffers = model.device, {name: buffer.clone() for name, buffer in model.named_buffers()}
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        try:
-            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=_rng_type(device)):
-                torch.compiler.cudagraph_mark_step_begin()
-                loss = function(model, *args)[0]
-                with torch.autocast(device.type, enabled=False):
-                    gradients = torch.autograd.grad(loss * self.LOSS_SCALE, parameters, materialize_grads=True)
-            return loss.detach(), [gradient.to_dense() for gradient in gradients]
-        finally:
-            for name, before in buffers.items():
-                if (buffer := model.get_buffer(name)).shape == before.shape:
-                    buffer.detach().copy_(before)
+        with _leaving_no_trace(model):
+            loss = function(model, *args)[0]
+            with torch.autocast(model.device.type, enabled=False):
+                gradients = torch.autograd.grad(loss * self.LOSS_SCALE, parameters, materialize_grads=True)
+        return loss.detach(), [gradient.to_dense() for gradient in gradients]
+
+
+@contextmanager
+def _leaving_no_trace(model: Any) -> Iterator[None]:
+    """Restore the model's buffers and the random state afterwards."""
+    device, buffers = model.device, {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=_rng_type(device)):
+            yield
+    finally:
+        for name, before in buffers.items():
+            buffer = model.get_buffer(name)
+            if buffer.shape == before.shape:
+                buffer.detach().copy_(before)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A compiler for tests. It traces as Inductor does, but runs the traced graphs with PyTorch's own operations."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from functorch.compile import make_boxed_func
@@ -12,14 +13,20 @@ from lm_lightning.models import acceleration
 
 
 class Compiler:
-    """Counts graphs, and imitates the memory of CUDA graphs: a new step overwrites the outputs of the last one."""
+    """Counts graphs, and imitates the memory of CUDA graphs: a new step overwrites the outputs of the last one.
+
+    Attributes:
+        held: For each backward pass, which of the forward graph's outputs were still in memory. torch records
+            a backward graph for each such pattern.
+    """
 
     def __init__(self, monkeypatch):
         self.graphs = 0
         self.options, self.names = [], []
         self.is_inside = False
         self.spoil = None  # a function that may change a graph's results
-        self._outputs = []
+        self.held = []
+        self._outputs, self._latest = [], []
         self._compile = torch.compile
         torch.compiler.reset()
         monkeypatch.setenv("CXX", "sh")  # this backend needs no compiler
@@ -31,8 +38,10 @@ class Compiler:
         assert options.keys() <= {name.replace("-", "_") for name in torch._inductor.list_options()}
         self.options.append(options)
 
-        def lower(graph, _):
+        def lower(graph, _, is_backward=False):
             def run(*inputs):
+                if is_backward:
+                    self.held.append(tuple(torch._C._storage_Use_Count(each._cdata) > 1 for each in self._latest))
                 with self.inside():
                     outputs = graph(*inputs)
                     if self.spoil:
@@ -40,13 +49,15 @@ class Compiler:
                 if options.get("triton.cudagraphs"):
                     given = {x.untyped_storage().data_ptr() for x in inputs if isinstance(x, torch.Tensor)}
                     storages = [x.untyped_storage() for x in outputs if isinstance(x, torch.Tensor)]
-                    self._outputs += [storage for storage in storages if storage.data_ptr() not in given]
+                    self._latest = [storage for storage in storages if storage.data_ptr() not in given]
+                    self._outputs += self._latest
                 return outputs
 
             return make_boxed_func(run)
 
         def backend(graph, inputs):
-            compiled = aot_autograd(fw_compiler=lower, keep_inference_input_mutations=True)(graph, inputs)
+            compilers = {"fw_compiler": lower, "bw_compiler": partial(lower, is_backward=True)}
+            compiled = aot_autograd(**compilers, keep_inference_input_mutations=True)(graph, inputs)
             self.graphs += 1
             self.names.append(function.__name__)
             return compiled

@@ -1,5 +1,6 @@
 """A whole training step through the compiler: what it covers, what it computes, and when it gives way."""
 
+import itertools
 import logging
 import os
 import time
@@ -10,7 +11,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lm_lightning import models
+from lm_lightning import UserError, models
 from lm_lightning.models import acceleration, estimates
 from lm_lightning.training import callbacks, hardware
 from tests.models.test_pretrained import OLMOE
@@ -69,6 +70,7 @@ def test_a_step_is_four_graphs_with_few_operations_outside_and_equals_the_plain_
     assert "uncompiled" not in caplog.text and "pieces" not in caplog.text
     assert compiler.names == ["_micro_batch", "scale_and_clip", "count_step", "muon_update"], "as the rate changes"
     assert 5 < len(count.outside.names) <= 33, count.outside.names
+    assert len(set(compiler.held)) == 1, "the checks and the steps must share one backward graph"
     assert_same(model, fit(name, compile=False, steps=6, **settings))
 
 
@@ -139,6 +141,52 @@ def test_a_compiler_that_miscomputes_is_caught_and_leaves_no_trace(compiler, cap
     model = fit(cls=Counting, compile=True, steps=2)
     assert line in caplog.text and model.calls == 4
     assert_same(model, fit(cls=Counting, compile=False, steps=2))
+
+
+@pytest.fixture
+def fail_in(compiler, monkeypatch):
+    """Make one call fail, in its forward pass or at the end of its backward pass. Calls 1 and 2 are the first check."""
+
+    def fail(*_):
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    def plan(number, direction):
+        calls = itertools.count(1)
+
+        def plant_failure(embedding, ids, output):
+            output.register_hook(fail)
+
+        def micro_batch(model, *args):
+            if next(calls) != number:
+                return model._micro_batch(*args)
+            with model.embedding.register_forward_hook(plant_failure):
+                result = model._micro_batch(*args)
+            return fail() if direction == "forward" else result
+
+        monkeypatch.setattr(torch, "compile", lambda f, **_: micro_batch if f.__name__ == "_micro_batch" else f)
+
+    return plan
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("call", [2, 3, 4], ids=["in the check", "first micro-batch", "second micro-batch"])
+def test_a_failed_recording_gives_way_to_the_plain_step_with_the_same_gradient(fail_in, caplog, call, direction):
+    settings = {"cls": Counting if direction == "backward" else None, "steps": 2, "dropout": 0.1}
+    fail_in(call, direction)
+    model = fit(compile=GRAPHS, **settings)
+    assert caplog.text.count("The training step runs uncompiled: CUDA error") == 1
+    assert_same(model, fit(compile=False, **settings), 1e-5)
+
+
+class Penalised(models.GPT):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.head.weight.square().sum()
+
+
+def test_a_failed_backward_graph_never_drops_a_term_of_the_users_own_step(fail_in):
+    fail_in(3, "backward")
+    with pytest.raises(UserError, match=r"CUDA error.*--model\.compile true"):
+        fit(cls=Penalised, compile=GRAPHS)
 
 
 def test_a_transformers_mixture_compiles_to_the_same_run(compiler):

@@ -2,9 +2,12 @@
 
 import json
 
+import lightning as L
 import pytest
 import torch
 
+from lm_lightning import models
+from tests.models.tiny import TINY
 from tests.runs import Job, column, result, run, saved, tiny
 from tests.training.faults import plant
 
@@ -67,6 +70,22 @@ def test_by_default_a_long_run_stays_compiled(story, name):
     job = Job([*words, "--run_dir", story.parent / name])
     job.finish()
     assert "with CUDA graphs" in job.output and "uncompiled" not in job.output and "pieces" not in job.output
+
+
+def test_the_checks_and_the_steps_replay_one_backward_graph():
+    from torch._inductor.cudagraph_trees import get_manager
+
+    class CountRecordings(L.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            self.counts = [1 + root.num_descendants() for root in get_manager(model.device.index).get_roots()]
+
+    ids = torch.randint(257, (12, 2, 17))
+    batches = [{"inputs": each[:, :-1].clone(), "targets": each[:, 1:].clone()} for each in ids]
+    model, recordings = models.GPT(257, 16, **TINY["GPT"], compile="reduce-overhead"), CountRecordings()
+    options = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0, "accumulate_grad_batches": 2}
+    trainer = L.Trainer(accelerator="cuda", devices=1, max_steps=5, callbacks=[recordings], **options)
+    trainer.fit(model, torch.utils.data.DataLoader(batches, batch_size=None))
+    assert recordings.counts == [2], "one forward graph, with one backward graph after it"
 
 
 def test_a_gpu_validates_as_the_cpu_does_and_generates(tmp_path, on_cpu, capsys):
