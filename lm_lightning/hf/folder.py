@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from lm_lightning.errors import require
 from lm_lightning.hf import adapter, native
+from lm_lightning.hf.config import add_older_keys
 from lm_lightning.hf.model import LmLightningConfig, LmLightningForCausalLM
 from lm_lightning.hf.tokenizer import LmLightningTokenizer
 from lm_lightning.inference.decoder import context_window
@@ -89,6 +90,11 @@ def export_adapter(model: LanguageModel, folder: str | Path, dtype: torch.dtype 
             "The base model has other end tokens than this chat template, and transformers ignores an adapter's "
             "generation_config.json. Set it as below, or the answers will not stop."
         )
+    if isinstance(model, Pretrained) and model.adapters.config.trainable_token_indices:
+        log.warning(
+            "This adapter also holds trained rows of the embedding, so only peft can load it. "
+            "For llama.cpp, Ollama or vLLM, export without --adapter: that writes the merged model."
+        )
     log.info(f"Wrote and checked the adapter in {folder}. To load it:\n\n{adapter.usage(model, folder)}")
 
 
@@ -145,6 +151,7 @@ def _write_model(model: LanguageModel, network: Any, folder: Path) -> None:
         network.save_pretrained(folder)
     finally:
         network.generation_config = original
+    add_older_keys(network.config, folder)
     generation.to_json_file(folder / "generation_config.json")
 
 

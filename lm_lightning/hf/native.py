@@ -48,7 +48,6 @@ def as_native(model: Any) -> Any:
         bos_token_id=start_id(model),
         eos_token_id=tokenizer_of(model).eos_id,
     )
-    config.rope_theta = model.rope_theta  # the spelling of transformers 4, which many tools still read
 
     def halves(rows: Tensor) -> Tensor:
         """We rotate a head's entries (2j, 2j + 1) together, and Llama (j, j + size / 2)."""

@@ -1,3 +1,4 @@
+import copy
 import errno
 import json
 import textwrap
@@ -17,6 +18,7 @@ from tests.hf.exported import reloaded
 from tests.models.families import byte_tokenizer, write_model
 from tests.models.lively import lively
 from tests.models.tiny import LLAMA
+from tests.runs import run
 from tests.tokenization.examples import PROSE, saved, sentencepiece
 
 TEXT = PROSE[40_000:45_000] + " 你好世界 🌍 , it 's  \n\n"
@@ -103,6 +105,54 @@ def test_the_generation_config_and_sentencepiece_file_are_kept_in_a_form_that_tr
     config = json.loads((out / "tokenizer_config.json").read_text())
     assert config["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in config
     assert "<turn>" in transformers.AutoTokenizer.from_pretrained(out).all_special_tokens
+
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONG = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+
+
+@pytest.mark.parametrize(
+    ("kind", "older"),
+    [
+        ("llama", {"rope_theta": 1e5}),
+        (
+            "llama",
+            {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"type": "llama3", "original_max_position_embeddings": 8}},
+        ),
+        ("phi", {"rope_theta": 1e5, "partial_rotary_factor": 0.25}),
+        ("phi3", {"rope_theta": 1e5, "rope_scaling": LONG, "original_max_position_embeddings": 16}),
+        ("gpt_neox", {"rotary_emb_base": 1e5, "rotary_pct": 0.5}),
+        ("gemma3_text", {"rope_theta": 1e5, "rope_local_base_freq": 500, "rope_scaling": LINEAR | {"type": "linear"}}),
+    ],
+)
+def test_rotary_settings_come_out_under_the_keys_of_transformers_4_too(tmp_path, caplog, kind, older):
+    source = write_model(tmp_path / "source", kind, **copy.deepcopy(older))
+    export(Pretrained(name=source), tmp_path / "out")
+    written = json.loads((tmp_path / "out/config.json").read_text())
+    assert {key: written.get(key) for key in older} == older and "older spelling" not in caplog.text
+    assert ("rope_scaling" in written) == ("rope_scaling" in older) and written["torch_dtype"] == "float32"
+    configs = (transformers.AutoConfig.from_pretrained(folder) for folder in (source, tmp_path / "out"))
+    assert next(configs).rope_parameters == next(configs).rope_parameters
+
+
+def test_rotary_settings_that_older_readers_cannot_be_given_are_named(tmp_path, caplog):
+    parameters = {name: LINEAR | {"rope_theta": 1e4} for name in ("full_attention", "sliding_attention")}
+    export(
+        Pretrained(name=write_model(tmp_path / "source", "gemma3_text", rope_parameters=parameters)), tmp_path / "out"
+    )
+    assert "no older spelling" in caplog.text
+
+
+@pytest.mark.parametrize("new_tokens", [None, ["<turn>"]])
+def test_an_adapter_with_token_rows_says_that_other_runtimes_need_the_merged_model(tmp_path, caplog, story, new_tokens):
+    words = ["--model.name", write_model(tmp_path / "source"), "--model.lora.rank", 2, "--data.path", story]
+    words += ["--model.new_tokens", json.dumps(new_tokens), "--data.seq_len", 16, "--trainer.max_steps", 1]
+    words += ["--trainer.limit_val_batches", 1, "--sample_tokens", 0, "--run_dir", tmp_path / "run"]
+    run("fit", "--config", "configs/pretrained.yaml", "--trainer.precision", "32-true", *words)
+    main(["--ckpt_path", str(tmp_path / "run"), "--output", str(tmp_path / "out"), "--adapter"])
+    has_rows = any("trainable_tokens" in name for name in load_file(tmp_path / "out/adapter_model.safetensors"))
+    assert has_rows == bool(new_tokens) == ("vLLM, export without --adapter" in caplog.text)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
