@@ -22,7 +22,7 @@ class Source:
     Args:
         path: A file, a folder or a glob; if there is none of that name, a Hub id such as `HuggingFaceTB/dclm-edu`.
         weight: The source's share of the tokens, relative to the other weights.
-        config: A Hub dataset's config, or a subfolder of a local one. By default the dataset's own.
+        config: A dataset's config, or a subfolder of a local one. By default the dataset's own.
         split: The split to train on, by default `train`. A validation or test split can only be scored.
         revision: A branch, tag or commit on the Hub.
         column: The column with the text, or a dotted path such as `rollout_results.0.text`. By default found by name.
