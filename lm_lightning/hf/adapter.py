@@ -60,6 +60,10 @@ def check_adapter(model: Any, folder: Path) -> None:
     )
 
 
+def has_token_rows(model: Any) -> bool:
+    return bool(model.adapters.config.trainable_token_indices)
+
+
 def usage(model: Any, folder: Path) -> str:
     """The lines of Python that load the adapter."""
     if isinstance(model, Pretrained):

@@ -90,7 +90,7 @@ def export_adapter(model: LanguageModel, folder: str | Path, dtype: torch.dtype 
             "The base model has other end tokens than this chat template, and transformers ignores an adapter's "
             "generation_config.json. Set it as below, or the answers will not stop."
         )
-    if isinstance(model, Pretrained) and model.adapters.config.trainable_token_indices:
+    if isinstance(model, Pretrained) and adapter.has_token_rows(model):
         log.warning(
             "This adapter also holds trained rows of the embedding, so only peft can load it. "
             "For llama.cpp, Ollama or vLLM, export without --adapter: that writes the merged model."
