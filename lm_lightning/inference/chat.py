@@ -105,10 +105,15 @@ class Assistant:
         lead, _, tail = self._written(ANSWER).partition("Xanswer")
         return lead, tail
 
-    def _thought_and_content(self, text: str) -> tuple[str, str]:
+    @cached_property
+    def _thought_frame(self) -> tuple[str, str]:
+        """What the template writes before and after an answer's reasoning."""
         opening, _, rest = self._written(THINKER).partition("Xthought")
-        closing = rest.partition("Xanswer")[0].strip()
+        return opening.strip(), rest.partition("Xanswer")[0].strip()
+
+    def _thought_and_content(self, text: str) -> tuple[str, str]:
+        opening, closing = self._thought_frame
         if not closing or closing not in text:
             return "", text
         thought, _, content = text.partition(closing)
-        return thought.strip().removeprefix(opening.strip()).strip(), content.lstrip()
+        return thought.strip().removeprefix(opening).strip(), content.lstrip()
