@@ -37,6 +37,7 @@ from lm_lightning.tokenization.chat import Conversation, Message, Unfit
 DIALOGUES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input")
 RESPONSES = ("output", "completion", "response", "answer", "solution")
+EXTRAS = ("input", "context")  # these follow a prompt that is found by name
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 VERDICTS = ("kto_tag", "correct", "is_correct", "is_good", "desirable", "thumbs_up", "accepted", "approved")
 RATINGS = ("label", "rating", "feedback", "reward")  # in these, a number or a "no" may be a class and not a verdict
@@ -150,7 +151,7 @@ class _Row:
         is_dialogue = plain(self.prompt) in DIALOGUES
         if prompt and not is_dialogue:
             prompt = self._history() + prompt
-            for name in () if named_prompt else ("input", "context"):
+            for name in () if named_prompt else EXTRAS:
                 if name in self.fields.unread and as_text(self.fields.take(name)).strip():
                     prompt[-1]["content"] += f"\n\n{as_text(self.fields.take(name))}"
 
@@ -242,10 +243,9 @@ class _Row:
         is_answered = self.response or any(message["role"] == "assistant" for message in messages[-1:])
         for column, value in self.unread.items():
             name = re.sub("[ -]", "_", column.rpartition(".")[2])
-            of_prompt = _OF_PROMPT.fullmatch(name) or name in SYSTEMS
             of_pair = _OF_PAIR.fullmatch(name)
             of_response = of_pair or _OF_RESPONSE.fullmatch(name)
-            is_part = (guessed_prompt and of_prompt) or (guessed_response and of_response)
+            is_part = (guessed_prompt and _is_of_prompt(name)) or (guessed_response and of_response)
             is_part = is_part or (self.needs_response and not is_answered and of_pair)
             might_be = guessed_response and _is_unclear_rating(name, value)
             if not is_dialogue:
@@ -274,27 +274,41 @@ def _require_clear(sample: list[_Row], name: str, prefix: str) -> None:
         raise UserError(
             f"{name} has {sample[0].result}. Its columns are {names}: choose with {prompt_flag} and {response_flag}"
         )
-    if not unread:
-        return
-    row, first = next(row for row in sample if unread[0] in row.doubtful), unread[0]
-    problem = f"{name}: reading only {_listed(sorted(row.fields.read))} would ignore {_listed(unread)}."
-    of_prompt = any(_OF_PROMPT.fullmatch(column) or column in PROMPTS + SYSTEMS for column in unread)
-    extras = [column for column in ("input", "context") if column in row.fields.read - {row.prompt}]
-    prompt = r"\n\n".join(f"{{{column}}}" for column in [row.prompt, *extras])
+    if unread:
+        row = next(row for row in sample if unread[0] in row.doubtful)
+        problem = f"{name}: reading only {_listed(sorted(row.fields.read))} would ignore {_listed(unread)}."
+        raise UserError(printable(f"{problem}\n{_remedies(row, unread, prompt_flag, response_flag)}"))
+
+
+def _remedies(row: _Row, unread: list[str], prompt_flag: str, response_flag: str) -> str:
+    """How to read the first of the unread columns, and the flags that confirm the guess."""
+    extras = [column for column in EXTRAS if column in row.fields.read and column not in row.prompt]
+    prompt = r"\n\n".join(map(_as_template, [row.prompt, *extras]))
+    of_prompt = [column for column in unread if _is_of_prompt(column) or column in PROMPTS]
     flags = []
     if of_prompt or not row.response:
         flags.append(f"{prompt_flag} '{prompt if extras else row.prompt}'")
     if row.response:
         flags.append(f"{response_flag} '{row.response}'")
+
+    first, field = unread[0], _as_template(unread[0])
     if _is_unclear_rating(first, row.unread[first]):
         remedy = f"If {first} rates the answers, make it true or false"
     elif not row.response:
         remedy = "Move that into the messages"
-    elif of_prompt:
-        remedy = f"To read it, join columns, as in {prompt_flag} '{prompt}\\n{{{first}}}'"
+    elif first in of_prompt:
+        remedy = f"To read {first}, pass {prompt_flag} '{prompt}\\n{field}'"
     else:
-        remedy = f"To read it, name it or join columns, as in {response_flag} '{{{first}}}\\n{{{row.response}}}'"
-    raise UserError(printable(f"{problem}\n{remedy}. To go without it, pass {' '.join(flags)}"))
+        remedy = f"To read {first}, name it, or pass {response_flag} '{field}\\n{_as_template(row.response)}'"
+    return f"{remedy}. To go without it, pass {' '.join(flags)}"
+
+
+def _as_template(column: str) -> str:
+    return column if TEMPLATE_FIELD.search(column) else f"{{{column}}}"
+
+
+def _is_of_prompt(name: str) -> bool:
+    return bool(_OF_PROMPT.fullmatch(re.sub("[ -]", "_", name))) or name in SYSTEMS
 
 
 def _is_unclear_rating(name: str, value: Any) -> bool:

@@ -144,6 +144,16 @@ def test_a_guess_that_would_drop_content_is_refused_and_both_remedies_work(tmp_p
     assert use.describe().endswith(f"not read: {name}")
 
 
+def test_following_each_remedy_in_turn_reads_every_column(tmp_path):
+    path, columns = save(tmp_path, [PAIR | {"solution": "Add.", "Option A": "Bye"}]), (None, None)
+    for _ in range(2):
+        with pytest.raises(UserError, match="would ignore") as refusal:
+            read(path, columns)
+        advised = columns_in(str(refusal.value).split("\n")[1].split(". To go without it")[0])
+        columns = tuple(new or old for new, old in zip(advised, columns, strict=True))
+    assert read(path, columns) == [exchange("Hi\nBye", "Add.\nHello")]
+
+
 @pytest.mark.parametrize("row", [GOOD, PAIR])
 @pytest.mark.parametrize("extra", [{"label": 0}, {"weight": 0.3}, {"reasoning": "Wave."}, {"documents": [WORKING]}])
 def test_a_column_that_cannot_be_honoured_is_refused_by_name(tmp_path, row, extra):
