@@ -21,14 +21,23 @@ from lm_lightning.inference.decoder import context_window
 from lm_lightning.inference.generation import Sampling, batch_tokens
 from lm_lightning.inference.tokens import prompt_ids, start_id, tokenizer_of
 from lm_lightning.models import LanguageModel
-from lm_lightning.tokenization.chat import Conversation, Unfit, message_text
+from lm_lightning.tokenization.chat import Conversation, Message, Unfit, message_text
 
 log = logging.getLogger(__name__)
 
 
 class Prompt(NamedTuple):
     conversation: Conversation
-    reference: str | None = None
+    answer: Message | None = None
+
+    @property
+    def reference(self) -> str:
+        return message_text(self.answer) if self.answer else ""
+
+    def is_met_by(self, text: str, assistant: Assistant | None) -> bool:
+        if assistant and self.answer:
+            return assistant.is_match(text, self.conversation, self.answer)
+        return text.strip() == self.reference.strip()
 
     @property
     def is_plain(self) -> bool:
@@ -50,7 +59,7 @@ def read(name: str, columns: Columns, encoding: str | None) -> list[Prompt]:
                 raise UserError(f"{name}, record {number}: {row}. Fix that record, or remove it")
             last = row.messages[-1]
             is_answered = last["role"] == "assistant"
-            prompts.append(Prompt(row.before(-1), message_text(last) or None) if is_answered else Prompt(row))
+            prompts.append(Prompt(row.before(-1), last) if is_answered else Prompt(row))
     require(prompts, f"{name} has no prompts")
     return prompts
 
@@ -63,8 +72,11 @@ def complete(
     batch_size: int,
     samples: int,
     output: str | None,
-) -> list[dict[str, Any]]:
-    """Write a JSON line for each prompt and sample, in the file's order. With no assistant, continue the raw text."""
+) -> list[bool]:
+    """Write a JSON line for each prompt and sample, in the file's order. With no assistant, continue the raw text.
+
+    Returns, for each text that has a reference, whether it matches.
+    """
     ids = [_encode(model, assistant, prompt, number) for number, prompt in enumerate(prompts, 1)]
     window = context_window(model)
     if long := sum(len(each) > window for each in ids) if window else 0:
@@ -80,7 +92,7 @@ def complete(
             messages = prompt.conversation.messages
             row |= {"prompt": messages[0]["content"]} if prompt.is_plain else {"messages": messages}
             row |= {"text": "".join(decode(tokens, ids[index])), "stopped": len(tokens) < sampling.max_new_tokens}
-            rows.append(row if prompt.reference is None else row | {"reference": prompt.reference})
+            rows.append(row | {"reference": prompt.reference} if prompt.reference else row)
         for row in rows:
             if file:
                 file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
@@ -90,12 +102,11 @@ def complete(
         log.info(f"Wrote {len(rows):,} texts to {output}")
     if cut := sum(not row["stopped"] for row in rows):
         log.info(f"{cut:,} of {len(rows):,} texts were cut off at --max_new_tokens {sampling.max_new_tokens}")
-    return rows
+    return [prompts[row["index"]].is_met_by(row["text"], assistant) for row in rows if "reference" in row]
 
 
-def report_matches(prompts: list[Prompt], rows: list[dict[str, Any]], checkpoint: dict[str, Any], allow: bool) -> None:
-    """Log how many of `complete`'s rows equal their reference, unless the checkpoint was trained on those answers."""
-    matches = [row["text"].strip() == row["reference"].strip() for row in rows if "reference" in row]
+def report_matches(prompts: list[Prompt], matches: list[bool], checkpoint: dict[str, Any], allow: bool) -> None:
+    """Log the exact match, unless the checkpoint was trained on these answers."""
     if not matches:
         return
     exchanges = [(message_text(each.conversation.messages[-1]), each.reference) for each in prompts if each.reference]

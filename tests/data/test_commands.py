@@ -50,6 +50,20 @@ def test_inspect_counts_a_text_once_though_its_end_is_held_out():
     assert [source[key] for key in ("documents", "bytes", "tokens")] == [1, 5000, 5000]
 
 
+def test_inspect_names_the_rows_and_columns_of_a_chat_that_go_unused_and_gives_the_budget_of_fit(capsys):
+    rows = [{"id": n, "prompt": f"Gate {n}?", "completion": "open" * (99 if n == 4 else 1)} for n in range(30)]
+    Path("gates.json").write_text(json.dumps(rows))
+    flags = "--data.path gates.json --data.validation_path held.json --trainer.max_epochs 2"
+    Path("held.json").write_text(json.dumps([{"prompt": "Door?", "completion": "shut"}]))
+    command("inspect", "chat", f"{flags} --output out.json")
+    shown, report = capsys.readouterr().out, read("out.json")
+    assert report["conversations"]["columns"] == {"read": ["completion", "prompt"], "not_read": ["id"]}
+    assert list(report["conversations"]["train"]["left_out_records"].values()) == [{"gates.json": [5]}]
+    assert "record 5" in shown and "not read: id" in shown
+    command("fit", "chat", f"{flags} --run_dir run --sample_tokens 0")
+    assert report["budget_tokens"] == read("run/result.json")["step"] * 4 * 64
+
+
 def test_inspect_samples_each_stream_of_a_mixture(hub, monkeypatch):
     monkeypatch.setattr("lm_lightning.data.sources.hub.LARGE_PARTS", 10)  # a shard is then a row group of 20 rows
     command("inspect", "mixed", "--output out.json")

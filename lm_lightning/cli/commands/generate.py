@@ -51,10 +51,9 @@ def main(argv: list[str]) -> None:
     assistant = Assistant(model) if args.chat else None
 
     if args.prompts is not None:
-        texts = prompt_files.complete(
-            model, assistant, rows, sampling, args.batch_size, args.num_samples or 1, args.output
-        )
-        prompt_files.report_matches(rows, texts, saved, allow=args.allow_trained_text == "true")
+        samples = args.num_samples or 1
+        matches = prompt_files.complete(model, assistant, rows, sampling, args.batch_size, samples, args.output)
+        prompt_files.report_matches(rows, matches, saved, allow=args.allow_trained_text == "true")
     elif assistant and args.prompt:
         answer = assistant.stream(Conversation([{"role": "user", "content": args.prompt}]), sampling)
         print_stream(itertools.chain([f"{args.prompt}\n"], answer))

@@ -65,14 +65,21 @@ def budget_tokens(config: Namespace, corpus: Corpus) -> int | None:
 
 def _chat_facts(corpus: Chat) -> dict[str, Any]:
     """The counts of each split, and the first conversation as the model reads it, with its scored tokens marked."""
-    facts: dict[str, Any] = {"sample": ""}
+    columns = corpus.prepared.columns
+    facts: dict[str, Any] = {"sample": "", "notes": corpus.prepared.notes}
+    facts["columns"] = {"read": sorted(columns.read), "not_read": sorted(columns.ignored - columns.read)}
     ids, is_scored = corpus.conversations("train")[0]
     for scored, run in groupby(zip(ids.tolist(), is_scored, strict=True), key=lambda pair: pair[1]):
         text = corpus.template.text([token for token, _ in run])
         facts["sample"] += f"[[{text}]]" if scored else text
     for name, split in corpus.prepared.splits.items():
-        counts = {"conversations": len(split), "tokens": len(split.ids), "scored_tokens": int(split.is_scored.sum())}
-        facts[name] = counts | {"left_out": split.left_out}
+        facts[name] = {
+            "conversations": split.conversations,
+            "tokens": len(split.ids),
+            "scored_tokens": int(split.is_scored.sum()),
+            "left_out": split.left_out,
+            "left_out_records": split.left_out_records,
+        }
     return facts
 
 
