@@ -21,7 +21,8 @@ def check_held_out(corpus: Corpus, split: Split, trained: TrainedText, *, allow:
         parts.append((corpus.name, trained.share_of_exchanges(exchanges), len(exchanges)))
     sources = zip(corpus.text.names, corpus.collections, corpus.text.scored(split), strict=True)
     for name, collection, held_out in sources:
-        parts.append((collection.where, trained.share_of_documents(held_out.sample()), held_out.bytes))
+        given = collection.source.validation_path if split == "validation" else None
+        parts.append((given or collection.where, trained.share_of_documents(held_out.sample()), held_out.bytes))
         # Of a source without fingerprints, only the text that its run held out is known not to have been trained on.
         identity = state.identity(collection)
         runs = [each for each in trained.unread if each["name"] == name or each["identity"] == identity]

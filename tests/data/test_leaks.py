@@ -135,7 +135,7 @@ def test_a_runs_own_validation_text_is_checked_exactly_however_large_its_sources
     sources = [{"path": write(f"{number}.txt", prose(number, 300))} for number in range(8)]
     sources[0]["validation_path"] = write("copy.txt", prose(1, 300)[3000:3300])
     corpus = MixedStream(sources, **SETTINGS)
-    with pytest.raises(UserError, match=r"About 100% of the validation text of 0\.txt"):
+    with pytest.raises(UserError, match=r"About 100% of the validation text of copy\.txt"):
         share(corpus, corpus.trained_text)
 
 
