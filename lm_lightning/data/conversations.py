@@ -42,6 +42,7 @@ class Limits:
     seq_len: int
     max_documents: int | None
     val_bytes: int | None
+    held_out_below: int | None  # a key: if given, exactly the rows below it are held out
 
 
 @dataclass
@@ -107,7 +108,10 @@ def _build(files: Collection, columns: Columns, template: ChatTemplate, limits: 
                 rows[split].append(Row(record, file, number))
 
     is_carved = not files.files["validation"]
-    if is_carved:
+    if is_carved and limits.held_out_below is not None:
+        held_out = [row for row in rows["train"] if row.key < limits.held_out_below]
+        rows["validation"] = sorted(held_out, key=lambda row: row.key)
+    elif is_carved:
         rows["validation"] = dialogues.carve(rows["train"], limits.val_bytes or HELD_OUT_BYTES)
     given = rows["test"] if is_carved else rows["validation"] + rows["test"]
     _keep_apart(rows, given, left_out["train"], notes)

@@ -199,6 +199,22 @@ def test_single_exchanges_are_held_out_by_the_hash_of_the_prompt_but_a_huge_grou
     assert [before for before, _ in corpus.exchanges("validation")] == prompts[:10]
 
 
+def test_a_stored_run_that_held_out_single_rows_is_scored_only_on_answers_that_it_did_not_train_on(tmp_path):
+    def key(messages):
+        prompts = json.dumps([each["content"].casefold().split() for each in messages[::2]])
+        return int.from_bytes(hashlib.sha256(prompts.encode()).digest()[:7], "big")
+
+    rows = sorted((job(n, steps) for n in range(100) for steps in (1, 2)), key=key)
+    path = write_rows(tmp_path / "a.jsonl", [{"messages": row} for row in rows])
+    state = chat(path, seq_len=256).state_dict()
+    state["chat"]["trained"] = list(map(key, rows[10:]))
+    untrained = {row[-1]["content"] for row in rows[:10]} - {each["content"] for row in rows[10:] for each in row}
+    for _ in ("stored", "stored again"):
+        (corpus := chat(path, seq_len=256)).pin(state)
+        assert untrained and {answer for _, answer in corpus.exchanges("validation")} == untrained
+        state = corpus.state_dict()
+
+
 @pytest.mark.parametrize("packed", [True, False])
 def test_a_pass_scores_each_answer_once_and_nothing_else(colours, packed):
     corpus = chat(colours, pack=packed, batch_size=1)

@@ -85,6 +85,7 @@ class Chat(Corpus):
         self.template_name, self.pack = chat_template, pack
         self._commit: str | None = None
         self._today = date.today()
+        self._held_out_below: int | None = None
 
     def sources(self) -> list[Source]:
         return []  # the base class would read them as running text
@@ -116,7 +117,7 @@ class Chat(Corpus):
 
     @cached_property
     def prepared(self) -> conversations.Prepared:
-        limits = conversations.Limits(self.seq_len, self.max_documents, self.val_bytes)
+        limits = conversations.Limits(self.seq_len, self.max_documents, self.val_bytes, self._held_out_below)
         return conversations.prepare(self.files, self.columns, self.template, limits)
 
     def adopt(self, tokenizer: Tokenizer, context: int | None) -> None:
@@ -292,14 +293,18 @@ class Chat(Corpus):
             "pack": self.pack,
             "commit": self.files.version if self.files.streamed else None,
             "today": self._today.isoformat(),
+            "held_out_below": self._held_out_below,
         }
         return super().state_dict() | {"chat": own}
 
     def pin(self, state_dict: dict[str, Any]) -> None:
         super().pin(state_dict)
-        pins = state_dict["chat"]["commit"], date.fromisoformat(state_dict["chat"]["today"])
-        if pins != (self._commit, self._today):
-            self._commit, self._today = pins
+        own = state_dict["chat"]
+        # A state that lists its lowest training keys held out the rows below them. Any other row was trained on.
+        below = min(own["trained"]) if "trained" in own else own.get("held_out_below")
+        pins = own["commit"], date.fromisoformat(own["today"]), below
+        if pins != (self._commit, self._today, self._held_out_below):
+            self._commit, self._today, self._held_out_below = pins
             self._forget()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
