@@ -91,8 +91,8 @@ def test_a_broken_record_is_named(tmp_path):
     write_rows(
         path := tmp_path / "a.jsonl", [{"messages": HELLO}, {"messages": [{"role": "narrator", "content": "x"}]}]
     )
-    with pytest.raises(UserError, match=r"a\.jsonl, record 2: a message has the role 'narrator'"):
-        read(path)
+    corpus = chat(path, validation_path=write_colours(tmp_path / "b.jsonl", 1))
+    assert re.search(r"left out of train: 1: a message's role is not .*a\.jsonl, record 2\)", corpus.summary())
 
 
 def test_what_is_left_out_is_counted_and_nothing_is_cut(tmp_path):
