@@ -18,9 +18,10 @@ def causal_conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor
         for tap in range(taps - 1):
             y = y + padded[:, tap : tap + x.shape[1]] * kernel[:, tap]
         return y if bias is None else y + bias
-    # x already has the memory layout of a channels-last image of height 1, so conv2d needs no copy.
-    image = padded.unsqueeze(1).permute(0, 3, 1, 2)  # (batch, channels, 1, time + taps - 1)
-    return F.conv2d(image, kernel[:, None, None], bias, groups=channels).permute(0, 2, 3, 1).squeeze(1)
+    # x already has the memory layout of a channels-last image of width 1, so conv2d needs no copy. With time as the
+    # width instead, a CPU's backward pass takes three times as long.
+    image = padded.unsqueeze(2).permute(0, 3, 1, 2)  # (batch, channels, time + taps - 1, 1)
+    return F.conv2d(image, kernel[:, None, :, None], bias, groups=channels).permute(0, 2, 3, 1).squeeze(2)
 
 
 def causal_fft_conv(x: Tensor, kernel: Tensor, fft_size: int) -> Tensor:
@@ -38,8 +39,18 @@ def causal_fft_conv(x: Tensor, kernel: Tensor, fft_size: int) -> Tensor:
     hop = size - overlap
     with torch.autocast(x.device.type, enabled=False):
         blocks = F.pad(x.float().mT, (overlap, -time % hop)).unfold(2, size, hop)  # (batch, channels, blocks, size)
-        # The fifth axis avoids a fault of Inductor. Near a conv2d, it copies a saved 4-D spectrum into channels-last
-        # order and drops its conjugation, which makes the kernel's gradient wrong.
-        spectra = torch.fft.rfft(blocks[None]) * torch.fft.rfft(kernel.float(), size)[:, None]
-        y = torch.fft.irfft(spectra, size)[0, ..., overlap:]  # a block's first `overlap` outputs have wrapped round
+        spectra = _multiply(torch.fft.rfft(blocks), torch.fft.rfft(kernel.float(), size)[:, None])
+        y = torch.fft.irfft(spectra, size)[..., overlap:]  # a block's first `overlap` outputs have wrapped round
     return y.flatten(2)[..., :time].mT.to(x.dtype)
+
+
+def _multiply(x: Tensor, y: Tensor) -> Tensor:
+    """The product of two complex tensors. When compiling, it is written out in real numbers.
+
+    The gradient of a complex product needs conjugates, which torch keeps as a flag on the saved tensors. Inductor's
+    layout changes and a CUDA graph's replay both drop that flag, and the gradient is then wrong.
+    """
+    if not torch.compiler.is_compiling():
+        return x * y
+    (a, b), (c, d) = torch.view_as_real(x).unbind(-1), torch.view_as_real(y).unbind(-1)
+    return torch.view_as_complex(torch.stack([a * c - b * d, a * d + b * c], -1))

@@ -54,3 +54,12 @@ def test_inductor_keeps_the_long_kernels_gradient_between_two_short_convolutions
         return causal_conv(causal_fft_conv(causal_conv(x, short) / 4, long, 16), short)
 
     torch.testing.assert_close(gradients(torch.compile(layers, fullgraph=True)), gradients(layers), rtol=0, atol=1e-3)
+
+
+def test_a_compiled_forward_pass_hands_no_lazy_conjugate_to_the_backward_pass():
+    """A CUDA graph rebuilds its outputs without the conjugate flag."""
+    torch.compiler.reset()
+    saved, (x, kernel) = [], (torch.randn(shape, requires_grad=True) for shape in ((2, 24, 8), (8, 6)))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        torch.compile(causal_fft_conv, backend="aot_eager_decomp_partition", fullgraph=True)(x, kernel, 16)
+    assert saved and not any(tensor.is_conj() for tensor in saved)
