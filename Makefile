@@ -27,8 +27,8 @@ lint: $(VENV)/.installed-dev  ## Run ruff on everything and mypy on the source
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.installed-trl .venv-litgpt/.installed  ## Run the benchmarks; keep the machine otherwise idle
-	for name in steps fast_paths decoding growth data fit_overhead time_to_quality finetune; do \
+bench: $(VENV)/.installed-dev .venv-litgpt/.installed  ## Run the benchmarks; keep the machine otherwise idle
+	for name in configs steps fast_paths decoding growth data fit_overhead time_to_quality finetune; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 gpu: $(VENV)/.installed-dev .venv-litgpt/.installed  ## On one large GPU: run its tests, and measure its targets
@@ -63,10 +63,6 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.torch
 $(VENV)/.installed-dev: pyproject.toml $(VENV)/.torch
 	$(INSTALL) -e ".[dev]"
 	touch $@ $(VENV)/.installed
-
-$(VENV)/.installed-trl: $(VENV)/.installed
-	$(INSTALL) trl
-	touch $@
 
 # litgpt pins an older jsonargparse, so it has an environment of its own, which borrows the rest from the main one.
 .venv-litgpt/.installed: $(VENV)/.torch

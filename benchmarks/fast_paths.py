@@ -5,7 +5,6 @@ A fast path belongs in the package only if the plain step is at least 5% slower,
 
 import time
 from argparse import Namespace
-from contextlib import nullcontext
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -58,7 +57,6 @@ CASES = {  # name: the work, what to replace, and its plain form
     "wkv4": (RWKV, "ops.wkv4._WKV.apply", plain_wkv4),
     "sinkhorn": (SPIKEWHALE, "ops.sinkhorn._Sinkhorn.apply", plain_sinkhorn),
     "experts": (SPIKEWHALE, "models.spikewhale.experts.Experts._mix", plain_experts),
-    "onednn": (GPT, "ops.onednn._allow_bfloat16", nullcontext),
 }
 
 

@@ -1,7 +1,7 @@
 """Fine-tuning beside TRL's SFTTrainer: one pass over the same GSM8K examples, with the same model and LoRA.
 
-Both compute in float32 on a CPU, and under bfloat16 autocast on a GPU. Each job runs in its own process, and one plain
-function scores every result on the held-out answers.
+Both compute in bfloat16 where the device has it, and otherwise in float32. Each job runs in its own process, and one
+plain function scores every result on the held-out answers.
 """
 
 import argparse
@@ -19,15 +19,12 @@ from benchmarks.runner import ROOT, megabytes, print_header, print_row
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, LR, WINDOW, WINDOWS_PER_STEP, EXAMPLES_PER_STEP = 16, 1e-3, 512, 2, 4
 
-# TRL's own default, bfloat16 with checkpointing, is several times slower on a CPU without bfloat16 instructions.
+ONE_BY_ONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": EXAMPLES_PER_STEP}
 TRL = {
-    "trl": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": EXAMPLES_PER_STEP},
-    "trl-checkpointing": {
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": EXAMPLES_PER_STEP,
-        "gradient_checkpointing": True,
-    },
-    "trl-batched": {"per_device_train_batch_size": EXAMPLES_PER_STEP},
+    "trl": ONE_BY_ONE,
+    "trl-eager": ONE_BY_ONE | {"attn_implementation": "eager"},  # on a CPU, faster in bfloat16 than torch's kernel
+    "trl-checkpointing": ONE_BY_ONE | {"gradient_checkpointing": True},
+    "trl-batched": {"per_device_train_batch_size": EXAMPLES_PER_STEP, "attn_implementation": "eager"},
     "trl-packed": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": WINDOWS_PER_STEP, "packing": True},
 }
 OURS = {"ours": {}, "ours-checkpointing": {"model.activation_checkpointing": True}}
@@ -53,13 +50,18 @@ def trl(folder: Path, model: str, on_gpu: bool, name: str) -> tuple[float, int, 
     import peft
     import trl
 
+    from lm_lightning.ops.modes import has_bfloat16
+
+    in_bfloat16, settings = has_bfloat16("cuda" if on_gpu else "cpu"), dict(TRL[name])
+    loading = {"dtype": "bfloat16" if in_bfloat16 else "float32"}
+    loading["attn_implementation"] = settings.pop("attn_implementation", "sdpa")
     rows = [{"prompt": chat[:1], "completion": chat[1:]} for chat in conversations(folder / "train.jsonl")]
-    options = {"gradient_checkpointing": False, "bf16": on_gpu, "use_cpu": not on_gpu, "max_length": WINDOW}
+    options = {"gradient_checkpointing": False, "bf16": in_bfloat16, "use_cpu": not on_gpu, "max_length": WINDOW}
     options |= {"learning_rate": LR, "warmup_steps": 0.05, "adam_beta2": 0.95, "num_train_epochs": 1}
-    options |= {"model_init_kwargs": {"dtype": "bfloat16" if on_gpu else "float32"}, "report_to": []}
+    options |= {"model_init_kwargs": loading, "report_to": []}
     trainer = trl.SFTTrainer(
         model,
-        args=trl.SFTConfig(str(folder / name), save_strategy="no", disable_tqdm=True, **options | TRL[name]),
+        args=trl.SFTConfig(str(folder / name), save_strategy="no", disable_tqdm=True, **options | settings),
         train_dataset=datasets.Dataset.from_list(rows),
         peft_config=peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"),
     )
@@ -110,16 +112,14 @@ def work(name: str, folder: Path, model: str) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; default: the first two and ours"
-    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; default: all")
     parser.add_argument("--path", type=Path, help="GSM8K's train.jsonl; default: the one in $LM_LIGHTNING_TEST_DATA")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--examples", type=int, default=64)
     parser.add_argument("--held_out", type=int, default=32)
     parser.add_argument("--work_in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
-    names = options.names or [*NAMES[:2], *OURS]
+    names = options.names or NAMES
     if unknown := set(names) - set(NAMES):
         parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(NAMES)}")
     if options.work_in:

@@ -46,8 +46,8 @@ def timed_steps(job: dict[str, Any], device: torch.device, result: dict[str, Any
     On a GPU it also has `busy`: the time of a step's kernels, from a profile, over the time of a step.
     """
     on_gpu = device.type == "cuda"
-    count = (GPU_STEPS if job["work"]["accumulation"] <= 8 else 2) if on_gpu else 1
-    yield from range(5 if on_gpu else 3 if job["compiled"] else 1)  # `fit` checks three compiled steps
+    count = job.get("steps_per_turn") or ((GPU_STEPS if job["work"]["accumulation"] <= 8 else 2) if on_gpu else 1)
+    yield from range(5 if on_gpu else 3 if job.get("compiled") else 2)  # `fit` checks three compiled steps
     result["seconds"] = []
     for _ in turns(job):
         start = now(device)

@@ -1,4 +1,4 @@
-"""Our side of the `steps` benchmark: the real `fit` command, on random tokens, with its default loggers."""
+"""Our side of the `steps` and `configs` benchmarks: the real `fit` command, with its default loggers."""
 
 import json
 from collections.abc import Iterator
@@ -41,6 +41,16 @@ class TakeSteps(L.Callback):
             TakeSteps.model, TakeSteps.is_compiled = model, model.acceleration.is_compiled
 
 
+def take_steps(flags: list[str], steps: Iterator[object]) -> Any:
+    """Run `fit` with these flags on one device, one step for each item of `steps`. Return the model."""
+    endless = ["--trainer.max_steps=100000", "--trainer.limit_val_batches=0", "--trainer.enable_checkpointing=false"]
+    TakeSteps.steps = steps
+    with TemporaryDirectory() as folder:
+        ours = [f"--run_dir={folder}", f"--trainer.callbacks+={__name__}.TakeSteps", "--trainer.devices=1"]
+        run(["fit", *flags, *endless, *ours])
+    return TakeSteps.model
+
+
 def fit(work: Work, compiled: str | None, precision: str, device: torch.device, steps: Iterator[object]) -> Any:
     """Return the model. Without a config of its own, the work trains with AdamW, as the peers do."""
     model = {"class_path": f"lm_lightning.models.{work.model}", "init_args": work.sizes}
@@ -50,18 +60,11 @@ def fit(work: Work, compiled: str | None, precision: str, device: torch.device, 
         "model.compile": compiled or False,
         "data": {"class_path": f"{__name__}.RandomTokens", "init_args": data},
         "global_batch_size": work.batch * work.accumulation,
-        "trainer.max_steps": 100_000,
         "trainer.accelerator": device.type,
-        "trainer.devices": 1,
         "trainer.precision": "bf16-mixed" if precision == "bfloat16" else "32-true",
-        "trainer.limit_val_batches": 0,
-        "trainer.enable_checkpointing": False,
-        "trainer.callbacks+": f"{__name__}.TakeSteps",
     }
     flags = [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in options.items()]
-    TakeSteps.steps = steps
-    with TemporaryDirectory() as folder:
-        run(["fit", *([f"--config={work.config}"] if work.config else []), *flags, f"--run_dir={folder}"])
+    take_steps([*([f"--config={work.config}"] if work.config else []), *flags], steps)
     if compiled and not TakeSteps.is_compiled and (compiled != "auto" or device.type == "cuda"):
         raise RuntimeError("the run fell back to uncompiled steps, and its output says why")
     return TakeSteps.model

@@ -15,12 +15,9 @@ from benchmarks.timing import peak_bytes, timed, timed_steps, turns
 
 def matmul_peak(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """The FLOP/s of a large matmul: the best of five in each turn, then the median over the turns."""
-    from lm_lightning.ops.onednn import onednn_matmuls
-
     size = 128 if job["quick"] else 2048 if device.type == "cpu" else 8192
     a, b, out = torch.randn(3, size, size, device=device, dtype=getattr(torch, job["precision"]))
-    with onednn_matmuls():
-        seconds = median(min(timed(lambda: torch.mm(a, b, out=out), device) for _ in range(5)) for _ in turns(job))
+    seconds = median(min(timed(lambda: torch.mm(a, b, out=out), device) for _ in range(5)) for _ in turns(job))
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
     return {"flops": 2 * size**3 / seconds, "machine": f"{name}, torch {torch.__version__}, {job['precision']}"}
 
@@ -68,6 +65,21 @@ def _plain_loop(job: dict[str, Any], work: Work, model: Any, loss: Callable[...,
             optimizer.step()
             if number % 10 == 0:
                 print(f"loss {value.item():.3f}")
+
+
+def config_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Whole steps of a shipped config on its own text, with the package and the config of the job's checkout."""
+    sys.path.insert(0, job["checkout"])
+    importlib.import_module("lm_lightning")
+    sys.path.pop(0)  # the benchmarks stay this checkout's
+    from benchmarks.whole_steps import take_steps
+
+    result: dict[str, Any] = {}
+    model = take_steps(job["flags"], timed_steps(job, device, result))
+    return result | {
+        "tokens": model.seq_len * model.trainer.datamodule.batch_size,
+        "precision": model.trainer.precision,
+    }
 
 
 def generation(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -123,7 +135,7 @@ def perform(job: dict[str, Any]) -> dict[str, Any]:
         torch.set_float32_matmul_precision("high")  # TF32 for what autocast leaves, as in `fit`
     if job["threads"]:
         torch.set_num_threads(job["threads"])
-    tasks = {task.__name__: task for task in (matmul_peak, training_steps, generation, decoding)}
+    tasks = {task.__name__: task for task in (matmul_peak, training_steps, config_steps, generation, decoding)}
     return tasks[job["task"]](job, device)
 
 

@@ -146,6 +146,8 @@ def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
         checkpoint[KEY]["format"] <= FORMAT,
         f"{path} has checkpoint format {checkpoint[KEY]['format']}, and this version reads up to {FORMAT}: upgrade it",
     )
+    if checkpoint[KEY]["tokenizer"] and checkpoint[KEY]["settings"].get("new_tokens"):  # older files lack this copy
+        checkpoint[KEY]["tokenizer"].setdefault("new_tokens", checkpoint[KEY]["settings"]["new_tokens"])
     if digest := checkpoint[KEY].get("base"):
         base_path = _base_file(path, digest)
         require(

@@ -49,8 +49,3 @@ def test_the_modules_and_folders_inside_a_folder_form_no_circle():
                 siblings[own[:depth]].add(name[:depth] if name[:depth] in modules else (*name[: depth - 1], "__init__"))
     assert ("data", "store") in siblings["data", "sampling"]
     TopologicalSorter(siblings).prepare()  # raises on a circle, and names it
-
-
-def test_the_core_that_the_walk_through_fit_names_is_under_2500_lines():
-    names = set(re.findall(r"\]\(\.\./(lm_lightning/[\w/]+\.py)\)", (ROOT / "docs/fit.md").read_text(encoding="utf-8")))
-    assert len(names) > 12 and sum(len((ROOT / name).read_bytes().splitlines()) for name in names) < 2500

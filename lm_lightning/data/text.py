@@ -81,7 +81,8 @@ class CorpusText:
         for collection, held_out in zip(self.collections, self.held_out(split), strict=True):
             other = "test" if split == "validation" else "validate"
             remedy = f"use {other}" if held_out.how == "none" else "check its text, and the filters on it"
-            require(held_out.bytes, f"{collection.where} has no {split} text: {remedy}")
+            where = (collection.source.validation_path if split == "validation" else None) or collection.where
+            require(held_out.bytes, f"{where} has no {split} text: {remedy}")
         return self.held_out(split)
 
     def check_training_text(self) -> None:

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -173,6 +174,7 @@ def _write_tokenizer(model: LanguageModel, folder: Path, is_stock: bool) -> Any:
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     if ours.chat_template:
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)  # the one template holds any variant
         (folder / "chat_template.jinja").write_text(ours.chat_template, encoding="utf-8", newline="")
         config["chat_template"] = ours.chat_template  # for tools that do not read that file
         for end in ChatTemplate(ours).stop_ids[:1]:  # some tools stop only at the tokenizer's own end token

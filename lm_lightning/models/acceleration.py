@@ -20,7 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lm_lightning.errors import require
 from lm_lightning.models import estimates
-from lm_lightning.ops.onednn import route_linears
+from lm_lightning.ops import frozen
+from lm_lightning.ops.modes import has_bfloat16
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +69,6 @@ class Acceleration:
         self.release()
         self.choice = None
         for block in model.blocks:
-            if device.type == "cpu" and self.compile in ("auto", False):
-                route_linears(block)
             if self.recompute:
                 block.forward = partial(_recomputed, block)
 
@@ -156,6 +155,8 @@ class Acceleration:
         log.info(f"Compiling the training step{', with CUDA graphs' if graphs else ''}. The first time takes minutes.")
         from lm_lightning.models.compiled import CompiledLoss  # importing the compiler takes a second
 
+        if model.device.type == "cuda" and not has_bfloat16("cuda"):
+            frozen.hide_bfloat16(model)
         self._is_alone = trainer.world_size == 1 and not sharded
         self._first_step = trainer.global_step
         options = {"triton.cudagraphs": graphs, "max_autotune": tunes}

@@ -40,6 +40,7 @@ class LightningHooks(L.LightningModule):
     init_from: str | None
     optim: OptimSettings
     acceleration: Acceleration
+    adapt: Callable[..., None]
     accelerate: Callable[..., None]
     objective: Callable[..., tuple[Tensor, Tensor, dict[str, Tensor]]]
     features: Callable[..., Any]
@@ -170,6 +171,7 @@ class LightningHooks(L.LightningModule):
         if not self._scales_loss:  # a loss scaler skips the step by itself
             skip_if(failed, optimizer)  # the ranks agree, because their gradients are equal
         if isinstance(optimizer, Muon):
+            optimizer.allows_bfloat16 = self.device.type == "cuda" or trainer.precision.startswith("bf16")
             optimizer.in_shares = trainer.world_size > 1
             optimizer.update = fast(muon_update, "Muon", tolerance=0.5)  # its iteration magnifies bfloat16 rounding
 
@@ -276,6 +278,7 @@ class LightningHooks(L.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint[storage.KEY]
+        self.adapt(checkpoint["state_dict"])
         check_ties(self, checkpoint["state_dict"], "the checkpoint")
         if self.tokenizer is None and saved["tokenizer"]:
             self.tokenizer = tokenizer_from_state(saved["tokenizer"])

@@ -1,5 +1,6 @@
 """LoRA (arXiv:2106.09685): `peft` adds a trainable low-rank update to each linear layer, and the rest is frozen."""
 
+import logging
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,11 +12,16 @@ from torch import Tensor, nn
 
 from lm_lightning.errors import UserError, require, require_fraction, require_positive
 from lm_lightning.ops import frozen
-from lm_lightning.ops.modes import is_eager_cpu_training
+from lm_lightning.ops.modes import is_eager_cpu_training, matmul_dtype
 from lm_lightning.tokenization.chat import ChatTemplate
 
 TRAINED_TOKENS = "lora_tokens"
 """A buffer of every adapted model: the ids whose rows of the embedding and the head are trained."""
+MAMBA_FAMILIES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""Their GPU kernels read the weight of `out_proj` without calling it, so `peft` refuses to adapt that layer."""
+
+# peft imports bitsandbytes if it is installed, which then reports that it lacks a 4-bit CPU kernel that we never call.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 @dataclass
@@ -27,8 +33,8 @@ class LoraSettings:
         alpha: An update is scaled by alpha / rank. By default twice the rank.
         dropout: Dropout on the adapters' inputs.
         targets: The last names of the layers to adapt, such as `[q_proj, v_proj]`. By default all linear layers.
-        base: Store the adapted layers' frozen weights as `bfloat16`, or in 4 bits as `nf4` (QLoRA, which needs the
-            bitsandbytes extra). Matmuls keep the trainer's precision.
+        base: Store the blocks' frozen linear layers and experts as `bfloat16`, or in 4 bits as `nf4` (QLoRA, which
+            needs the bitsandbytes extra). Matmuls keep the trainer's precision.
     """
 
     rank: int = 16
@@ -43,19 +49,37 @@ class LoraSettings:
         require(self.base in (None, "bfloat16", "nf4"), f"lora.base is bfloat16, nf4 or null, not {self.base}")
 
 
-def adapt(model: Any, tokens: list[int] | None = None) -> None:
-    """Add the adapters that `model.lora` asks for, once. `tokens` are the ids whose rows train, if they are known."""
+def adapt(model: Any, stored: dict[str, Tensor] | None = None) -> None:
+    """Add the adapters that `model.lora` asks for, once. With `stored` weights, lay them out so that those load."""
+    stored = stored if stored and TRAINED_TOKENS in stored else None
+    if model.adapters and stored and not model.adapters.fits(stored):
+        settings = model.lora, model.hparams["lora"]
+        model.adapters.remove(merge=False)
+        model.lora, model.hparams["lora"] = settings
     if model.lora and not model.adapters:
-        model.adapters = Adapters(model, unfamiliar_tokens(model) if tokens is None else tokens)
+        model.adapters = Adapters(model, stored)
 
 
-def unfamiliar_tokens(model: Any) -> list[int]:
-    """The tokens that frozen weights may never have learnt: the markers of another chat template, and new ones."""
+def unfamiliar_tokens(model: Any, head: nn.Module | None) -> list[int]:
+    """The tokens that frozen weights may never have learnt: new ones, and the markers of an unfamiliar chat template.
+
+    A template is unfamiliar if it is another model's, or if it came with a base model that was never trained on it.
+    """
     tokens = set(model.new_token_ids() if hasattr(model, "new_token_ids") else ())
     if model.tokenizer and model.tokenizer.chat_template:
         template = ChatTemplate(model.tokenizer)
-        tokens.update(template.marker_ids if template.source != template.own else ())
+        if template.source != template.own or (head and any(_is_unlearnt(head, end) for end in template.stop_ids)):
+            tokens.update(template.marker_ids)
     return sorted(tokens)
+
+
+@torch.no_grad()
+def _is_unlearnt(head: Any, token: int) -> bool:
+    """Tokens that were never a target all end up with nearly the same row, so the model cannot prefer one of them."""
+    row = head.weight[token].float()
+    distances = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.weight.split(4096)])
+    # The nearest row is at 0.016 of the median distance for SmolLM2's <|im_end|>, and at 0.15 in its instruct model.
+    return bool(distances.kthvalue(2).values < 0.05 * distances.median())
 
 
 def merge(model: Any) -> None:
@@ -69,23 +93,26 @@ class Adapters:
 
     Args:
         model: A `LanguageModel` with `lora` settings.
-        tokens: The ids whose rows are trained too.
+        stored: Weights that are about to be loaded. They say which token rows train and which layers are compressed.
     """
 
-    def __init__(self, model: Any, tokens: list[int]) -> None:
+    def __init__(self, model: Any, stored: dict[str, Tensor] | None = None) -> None:
         import peft
 
         settings: LoraSettings = model.lora
         root = model.adapted_module() if hasattr(model, "adapted_module") else model  # it gives the adapters' names
         self.model, self.root, self.dtype = model, root, next(model.parameters()).dtype
-        layers, tables = _linear_layers(model, root), _token_tables(model, root) if tokens else {}
+        layers, tables = _linear_layers(model, root), _token_tables(model, root)
+        head = next((table for table in tables.values() if isinstance(table, nn.Linear)), None)
+        tokens = stored[TRAINED_TOKENS].tolist() if stored else unfamiliar_tokens(model, head)
+        tables = tables if tokens else {}
+        compressible = [layer for layer in [*layers.values(), *_experts(model)] if frozen.matrix_names(layer)]
         if settings.targets is not None:
             known = sorted({name.rpartition(".")[2] for name in layers})
             for target in settings.targets:
                 require(target in known, f"lora.targets: there is no layer {target}, only {', '.join(known)}")
             layers = {name: layer for name, layer in layers.items() if name.rpartition(".")[2] in settings.targets}
         require(layers, "LoRA found no linear layer to adapt in this model's blocks")
-        self.layers = [layer for layer in layers.values() if type(layer) is nn.Linear]
         self.config = peft.LoraConfig(
             r=settings.rank,
             lora_alpha=settings.alpha or 2 * settings.rank,  # type: ignore[arg-type]
@@ -105,17 +132,32 @@ class Adapters:
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()  # in 16 bits, most updates would be rounded away
-        for layer in self.layers if settings.base else ():
-            frozen.compress(layer, str(settings.base))
+        self.compressed = self._compress(compressible, settings.base, stored) if settings.base else []
         for layer in map(root.get_submodule, layers):
             if type(layer) is peft.tuners.lora.Linear:
                 layer.forward = partial(_adapted_forward, layer)  # type: ignore[method-assign]
         model.register_buffer(TRAINED_TOKENS, torch.tensor(tokens, dtype=torch.long, device=model.device))
         model.train(model.training)  # the new modules start in training mode
 
+    def _compress(self, layers: list[nn.Module], kind: str, stored: dict[str, Tensor] | None) -> list[nn.Module]:
+        if stored:
+            paths = {module: path for path, module in self.model.named_modules()}
+            dtypes = {name: tensor.dtype for name, tensor in stored.items()}
+            names = {layer: f"{paths[layer]}.{frozen.matrix_names(layer)[0]}" for layer in layers}
+            layers = [layer for layer in layers if dtypes.get(names[layer]) == frozen.STORED_DTYPES[kind]]
+        for layer in layers:
+            frozen.compress(layer, kind)
+        return layers
+
+    def fits(self, stored: dict[str, Tensor]) -> bool:
+        """Whether these weights train the same token rows, and have the same layers compressed."""
+        own = self.model.state_dict()
+        same_dtypes = all(name in stored and stored[name].dtype == tensor.dtype for name, tensor in own.items())
+        return same_dtypes and own[TRAINED_TOKENS].tolist() == stored[TRAINED_TOKENS].tolist()
+
     def remove(self, *, merge: bool) -> None:
         """Leave a plain model, whose weights include the updates if `merge` is true."""
-        for layer in self.layers:
+        for layer in self.compressed:
             frozen.expand(layer, self.dtype)
         self.tuner.merge_and_unload() if merge else self.tuner.unload()
         delattr(self.model, TRAINED_TOKENS)
@@ -128,8 +170,9 @@ def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
     if not is_eager_cpu_training(x) or layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
         return type(layer).forward(layer, x)
     down, up = layer.lora_A["default"], layer.lora_B["default"]
+    x = x.to(matmul_dtype(x))
     result = layer.base_layer(x)
-    update = up(down(layer.lora_dropout["default"](x.to(down.weight.dtype))) * layer.scaling["default"])
+    update = up(down(layer.lora_dropout["default"](x.to(matmul_dtype(down.weight)))) * layer.scaling["default"])
     return update.add_(result).to(result.dtype)
 
 
@@ -140,10 +183,12 @@ def _linear_layers(model: Any, root: nn.Module) -> dict[str, nn.Module]:
     found = {
         name: module
         for name, module in root.named_modules()
-        # Which experts are called depends on the weights. GPT-2 calls its linear layers Conv1D.
+        # Which experts are called depends on the weights.
         if module in inside and ".experts." not in name
-        if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+        if isinstance(module, nn.Linear) or frozen.is_linear(module)
     }
+    if getattr(getattr(root, "config", None), "model_type", None) in MAMBA_FAMILIES:
+        found = {name: layer for name, layer in found.items() if not name.endswith(".out_proj")}
     called = set()
     with ExitStack() as hooks:
         hooks.callback(model.train, model.training)
@@ -151,6 +196,12 @@ def _linear_layers(model: Any, root: nn.Module) -> dict[str, nn.Module]:
             hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: called.add(layer)))
         model.eval().features(torch.zeros(1, 2, dtype=torch.long, device=model.device))
     return {name: layer for name, layer in found.items() if layer in called}
+
+
+def _experts(model: Any) -> list[nn.Module]:
+    """A mixture's routed experts, which get no adapter: modules with stacked matrices, or a list of linear layers."""
+    modules = (pair for block in model.blocks for pair in block.named_modules(prefix="block"))
+    return [module for name, module in modules if ".experts." in name or type(module).__name__.endswith("Experts")]
 
 
 def _token_tables(model: Any, root: nn.Module) -> dict[str, Any]:

@@ -7,20 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm_lightning.errors import require
 from lm_lightning.models.cache import token_positions
 
 log = logging.getLogger(__name__)
 
 
 def run_unpacked(
-    model: Any, ids: Tensor, documents: Tensor
+    model: Any, ids: Tensor, documents: Tensor, *, alone: bool = False
 ) -> tuple[Tensor, dict[str, tuple[float, Tensor]], dict[str, Tensor]]:
-    """Return the fields of `Features`, with the hidden states back in the packed layout."""
+    """Return the fields of `Features`, with the hidden states back in the packed layout.
+
+    With `alone`, each document gets a call of its own, and no padding.
+    """
     states, places = [], []
     losses: dict[str, tuple[float, Any]] = {}
     stats: dict[str, Any] = {}
     is_sharded = hasattr(model, "unshard")  # every rank must then make the same number of calls
-    for index, is_real in _rows(documents, one_group=is_sharded):
+    require(not (alone and is_sharded), "FSDP cannot run this model's conversations one by one: lower --data.seq_len")
+    for index, is_real in _rows(documents, one_group=is_sharded, alone=alone):
         features = model.features(ids.flatten()[index])
         states.append(features.hidden[is_real])
         places.append(index[is_real])
@@ -32,7 +37,7 @@ def run_unpacked(
     return torch.cat(states)[torch.cat(places).argsort()].unflatten(0, ids.shape), losses, stats
 
 
-def _rows(documents: Tensor, one_group: bool) -> Iterator[tuple[Tensor, Tensor]]:
+def _rows(documents: Tensor, one_group: bool, alone: bool) -> Iterator[tuple[Tensor, Tensor]]:
     """Group the documents by length, within a factor of two, so that padding never doubles the work.
 
     Yields each group's (documents, longest) indices into the flattened batch, and which of them are not padding.
@@ -40,6 +45,7 @@ def _rows(documents: Tensor, one_group: bool) -> Iterator[tuple[Tensor, Tensor]]
     starts = (token_positions(documents, None, documents) == 0).flatten().nonzero()[:, 0]
     lengths = starts.diff(append=starts.new_tensor([documents.numel()]))
     groups = torch.zeros_like(lengths) if one_group else lengths.float().log2().ceil()
+    groups = torch.arange(len(lengths), device=lengths.device) if alone else groups
     for group in groups.unique():
         start, length = starts[groups == group, None], lengths[groups == group, None]
         steps = torch.arange(int(length.max()), device=documents.device)

@@ -38,7 +38,7 @@ def load_weights(model: Any, weights: dict[str, Tensor], origin: object) -> None
     """Like `load_state_dict`, but the error names `origin` and the first tensor that does not fit."""
     if TRAINED_TOKENS in weights:
         require(model.lora, f"{origin} has LoRA adapters, and this model has none: give it the same lora settings")
-        model.adapt(weights[TRAINED_TOKENS].tolist())
+        model.adapt(weights)
     own = model.state_dict()
     for name in sorted(own.keys() | weights.keys()):
         here, there = (tuple(side[name].shape) if name in side else "absent" for side in (own, weights))

@@ -1,7 +1,6 @@
 """The fused loss: the output head and the cross-entropy in one pass, a chunk of rows at a time."""
 
 import math
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor
 from lm_lightning.batch import IGNORE
 from lm_lightning.ops import kernels
 from lm_lightning.ops.modes import matmul_dtype
-from lm_lightning.ops.onednn import onednn_matmuls
 
 CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}  # logits held at once, whatever the batch and window
 MIN_ROWS = 320  # with fewer rows, reading the head's weights takes longer than the matmul
+CACHED_ELEMENTS = 2**19  # a CPU takes the softmax of this many logits at a time, so that they stay in its cache
 LN2 = math.log(2)
 
 
@@ -43,7 +42,7 @@ def chunked_cross_entropy(
     """Score targets under logits = cap(scale * (hidden @ weight.T + bias)), where cap(x) = c tanh(x / c).
 
     hidden is (..., width) and targets is (...). The forward pass computes each chunk's gradients while it has the
-    logits, so they are neither kept nor recomputed. Matmuls follow autocast. The softmax and all sums are float32.
+    logits, so they are neither kept nor recomputed. Matmuls follow autocast. The softmax and the loss are float32.
     """
     rows = rows or chunk_rows(len(weight), hidden.device)
     wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)]
@@ -88,43 +87,43 @@ def _score_chunks(
 ) -> list[Tensor]:
     """Each row's nats and logsumexp, then the gradients of hidden, weight and bias: empty where not wanted."""
     x, w, vocab = hidden.to(dtype), weight.to(dtype), len(weight)
-    if use_kernel := kernels.supports(x):
-        from lm_lightning.ops.kernels.loss import softmax
+    softmax = _softmax
+    if kernels.supports(x):
+        from lm_lightning.ops.kernels import loss as kernel
 
+        softmax = kernel.softmax
         if padding := -vocab % 64:  # tensor cores are several times slower on unaligned rows
             w = F.pad(w, (0, 0, 0, padding))
             bias = None if bias is None else F.pad(bias, (0, padding))
     nats, lse, d_hidden, d_weight, d_bias = _empty_outputs(x, w, dtype, wanted)
     wants_hidden, wants_weight, wants_bias = wanted
-    buffer = x.new_empty(len(w) * min(rows, len(x)))  # reused, because fresh pages cost more than the softmax
+    buffer = x.new_empty(min(rows, len(x)), len(w))  # reused, because fresh pages cost more than the softmax
 
-    with torch.autocast(x.device.type, enabled=False), onednn_matmuls() if any(wanted) else nullcontext():
+    with torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(x), rows):
             chunk = slice(start, start + rows)
-            # The logits are (vocab, rows). The kernel needs each row contiguous. Otherwise the vocabulary is the outer
-            # axis in memory too, where an odd size misaligns nothing.
-            space = buffer[: len(w) * len(x[chunk])]
-            logits = torch.mm(w, x[chunk].T, out=space.view(-1, len(w)).T if use_kernel else space.view(len(w), -1))
-            nats[chunk], lse[chunk], grad = (softmax if use_kernel else _softmax)(
-                logits, bias, targets[chunk], vocab, z_weight, scale, softcap, any(wanted)
-            )
+            logits = torch.mm(x[chunk], w.T, out=buffer[: len(x[chunk])])
+            options = (z_weight, scale, softcap, any(wanted))
+            nats[chunk], lse[chunk] = softmax(logits, bias, targets[chunk], vocab, *options)
+            grad = logits  # the softmax has overwritten them
             if wants_bias:
-                d_bias += grad.sum(1, dtype=torch.float32)
+                d_bias += grad.sum(0)
             if wants_hidden:
-                grad = grad.to(dtype)
-                torch.mm(grad.T, w, out=d_hidden[chunk])
+                torch.mm(grad, w, out=d_hidden[chunk])
             if wants_weight:
-                _accumulate_matmul(d_weight, grad.to(dtype), x[chunk], first=start == 0)
+                _accumulate_matmul(d_weight, grad.T, x[chunk], first=start == 0)
     return [nats, lse, d_hidden, d_weight[:vocab], d_bias[:vocab]]
 
 
 def _empty_outputs(hidden: Tensor, weight: Tensor, dtype: torch.dtype, wanted: list[bool]) -> list[Tensor]:
     wants_hidden, wants_weight, wants_bias = wanted
+    # A CPU's bfloat16 matmul cannot write float32. It adds each chunk in float32, and rounds the sum.
+    sum_dtype = dtype if weight.is_cpu and dtype == torch.bfloat16 else torch.float32
     return [
         hidden.new_empty(len(hidden), dtype=torch.float32),
         hidden.new_empty(len(hidden), dtype=torch.float32),
         hidden.new_empty(hidden.shape if wants_hidden else 0, dtype=dtype),
-        weight.new_empty(weight.shape if wants_weight else 0, dtype=torch.float32),
+        weight.new_empty(weight.shape if wants_weight else 0, dtype=sum_dtype),
         weight.new_zeros(len(weight) if wants_bias else 0, dtype=torch.float32),
     ]
 
@@ -143,33 +142,38 @@ def _softmax(
     scale: float,
     softcap: float | None,
     gradient: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's nats and logsumexp and, if asked for, the gradient of the (vocab, rows) logits. Overwrites logits."""
-    logits, scored = logits.float(), targets != IGNORE
-    index = (targets * scored)[None]
-    if bias is not None:
-        logits += bias[:, None]
-    if scale != 1:
-        logits *= scale
-    if softcap:
-        tanh = logits.div_(softcap).tanh_()
-        logits = tanh * softcap
-    top = logits.amax(0) / LN2
-    bits = torch.add(-top, logits, alpha=1 / LN2, out=logits)  # exp2 is up to twice as fast as exp on a CPU
-    chosen = bits.gather(0, index)[0]
-    total = bits.exp2_().sum(0)
-    nats, lse = (total.log2() - chosen) * LN2, (total.log2() + top) * LN2
-    if gradient:  # d objective / d logits = p (1 + 2 z_weight lse) - onehot
-        row_weight = scored.float() * scale
-        bits.mul_((1 + 2 * z_weight * lse) * row_weight / total).scatter_add_(0, index, -row_weight[None])
+) -> tuple[Tensor, Tensor]:
+    """Each row's nats and logsumexp. If `gradient` is true, the (rows, vocab) logits are replaced by their gradient."""
+    scored = (targets != IGNORE)[:, None]
+    indices, weights = targets[:, None] * scored, scored.float() * scale
+    rows = max(1, CACHED_ELEMENTS // vocab) if logits.is_cpu else len(logits)
+    all_nats, all_lse = [], []
+    for part, index, weight in zip(logits.split(rows), indices.split(rows), weights.split(rows), strict=True):
+        x = part.float()
+        if bias is not None:
+            x += bias
+        if scale != 1:
+            x *= scale
         if softcap:
-            bits *= tanh.square_().neg_().add_(1)
-    return nats, lse, bits
+            tanh = x.div_(softcap).tanh_()
+            x = tanh * softcap
+        top = x.amax(1, keepdim=True) / LN2
+        bits = torch.add(-top, x, alpha=1 / LN2, out=x)  # exp2 is up to twice as fast as exp on a CPU
+        chosen = bits.gather(1, index)
+        total = bits.exp2_().sum(1, keepdim=True)
+        all_nats.append((total.log2() - chosen) * LN2)
+        all_lse.append((total.log2() + top) * LN2)
+        if gradient:  # d objective / d logits = p (1 + 2 z_weight lse) - onehot
+            bits.mul_((1 + 2 * z_weight * all_lse[-1]) * weight / total).scatter_add_(1, index, -weight)
+            if softcap:
+                bits *= tanh.square_().neg_().add_(1)
+            part.copy_(bits)
+    return torch.cat(all_nats)[:, 0], torch.cat(all_lse)[:, 0]
 
 
 def _accumulate_matmul(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """Add a @ b to the float32 total. The first call overwrites it."""
-    if a.dtype == torch.float32:
+    """Add a @ b to the total. The first call overwrites it."""
+    if a.dtype == total.dtype:
         total.addmm_(a, b, beta=0 if first else 1)
     elif a.is_cuda and a.element_size() == 2 and kernels.supports(a):  # cuBLAS can write a 16-bit matmul as float32
         torch.addmm(total, a, b, torch.float32, beta=0 if first else 1, out=total)

@@ -11,12 +11,10 @@ from lm_lightning.ops.modes import is_eager_cpu_training
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """weight * x / sqrt(mean(x²) + eps) over the last dimension, in x's dtype."""
-    if weight is not None:
-        weight = weight.to(x.dtype)
-    if is_eager_cpu_training(x) and x.dtype == torch.float32:
+    if is_eager_cpu_training(x) and x.dtype != torch.float64:
         with torch.autocast("cpu", enabled=False):
-            return _CpuRMSNorm.apply(x, weight, eps)
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
+            return _CpuRMSNorm.apply(x.float(), None if weight is None else weight.float(), eps).to(x.dtype)
+    return F.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), eps)
 
 
 class _CpuRMSNorm(torch.autograd.Function):

@@ -9,34 +9,25 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from lm_lightning.ops.modes import has_bfloat16
 from lm_lightning.optim.gradients import local, shard_like, whole_like
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 STACK_ELEMENTS = 2**25  # limits a step's extra memory, which is a few unsharded copies of one stack
 
 
-def orthogonalize(x: Tensor, steps: int = 5) -> Tensor:
-    """Push the singular values of each matrix in (count, rows, columns) towards 1, by Newton-Schulz iteration.
-
-    Runs in float32 on a CPU, where bfloat16 matmuls are several times slower without native support.
-    """
+def orthogonalize(x: Tensor, dtype: torch.dtype = torch.float32, steps: int = 5) -> Tensor:
+    """Push the singular values of each matrix in (count, rows, columns) towards 1, by Newton-Schulz iteration."""
     if x.shape[1] > x.shape[2]:
-        return orthogonalize(x.mT, steps).mT
+        return orthogonalize(x.mT, dtype, steps).mT
     a, b, c = NEWTON_SCHULZ
-    x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)
-    if x.is_cuda and _has_bfloat16():
-        x = x.bfloat16()
-    elif x.shape[2] > 1.5 * x.shape[1]:
-        return _orthogonalize_wide(x.float(), steps)
+    x = (x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)).to(dtype)
+    if dtype == torch.float32 and x.shape[2] > 1.5 * x.shape[1]:  # in bfloat16, that form is unstable
+        return _orthogonalize_wide(x, steps)
     for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
-
-
-@torch.compiler.assume_constant_result
-def _has_bfloat16() -> bool:
-    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _orthogonalize_wide(x: Tensor, steps: int) -> Tensor:
@@ -52,10 +43,10 @@ def _orthogonalize_wide(x: Tensor, steps: int) -> Tensor:
     return product @ x
 
 
-def orthogonalize_in_shares(x: Tensor) -> Tensor:
+def orthogonalize_in_shares(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Like `orthogonalize`, for matrices that every rank has. Each computes a share, and sends it to the others."""
     ranks, count = dist.get_world_size(), len(x)
-    own = orthogonalize(F.pad(x, (0, 0, 0, 0, 0, -count % ranks)).chunk(ranks)[dist.get_rank()]).contiguous()
+    own = orthogonalize(F.pad(x, (0, 0, 0, 0, 0, -count % ranks)).chunk(ranks)[dist.get_rank()], dtype).contiguous()
     shares = own.new_empty(ranks, *own.shape)
     dist.all_gather(list(shares), own)
     return shares.flatten(0, 1)[:count]
@@ -70,7 +61,9 @@ class Stack(NamedTuple):
     gain: float  # on the learning rate: larger for a matrix with more outputs than inputs
 
 
-def muon_update(stacks: list[Stack], rates: Tensor, failed: Tensor, decays: bool, in_shares: bool) -> None:
+def muon_update(
+    stacks: list[Stack], rates: Tensor, failed: Tensor, decays: bool, in_shares: bool, dtype: torch.dtype
+) -> None:
     """Take a step unless `failed` is 1. `rates` holds the learning rate, the momentum and the weight decay.
 
     They are a tensor so that a compiled update is not compiled again when they change.
@@ -89,7 +82,7 @@ def muon_update(stacks: list[Stack], rates: Tensor, failed: Tensor, decays: bool
         del grads, momentum
 
         matrices = nesterov.view(-1, *first.shape[-2:])
-        updates = (orthogonalize_in_shares if in_shares else orthogonalize)(matrices).reshape(nesterov.shape)
+        updates = (orthogonalize_in_shares if in_shares else orthogonalize)(matrices, dtype).reshape(nesterov.shape)
         if hasattr(first, "device_mesh"):
             updates = torch.stack([local(shard_like(update, first)) for update in updates])
         steps = updates.float() * stack.gain
@@ -107,6 +100,7 @@ class Muon(torch.optim.AdamW):
 
     update: Callable[..., None] = staticmethod(muon_update)  # a model that is compiled sets a compiled form
     in_shares = False  # set when all ranks have the same gradients, and can therefore divide the work
+    allows_bfloat16 = False  # for the iteration; set on a GPU, and on a CPU when the model trains in bfloat16
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -129,8 +123,9 @@ class Muon(torch.optim.AdamW):
         # A fused optimiser skips its step when the tensor `found_inf` is 1, which needs no sync with the host.
         failed = self.found_inf if hasattr(self, "found_inf") else torch.zeros((), device=device)
         decays = bool(group["weight_decay"])
+        dtype = torch.bfloat16 if self.allows_bfloat16 and has_bfloat16(device.type) else torch.float32
         with torch.autocast(device.type, enabled=False):
-            self.update(stacks, rates.to(device, non_blocking=True), failed, decays, self.in_shares)
+            self.update(stacks, rates.to(device, non_blocking=True), failed, decays, self.in_shares, dtype)
 
     def _stacks(self, group: dict[str, Any]) -> list[Stack]:
         by_shape = defaultdict(list)

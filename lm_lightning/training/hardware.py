@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from lm_lightning.ops.modes import has_bfloat16
+
 log = logging.getLogger(__name__)
 
 # Dense 16-bit tensor-core TFLOP/s from NVIDIA's data sheets. The first match in the device's name counts.
@@ -39,6 +41,9 @@ def configure_allocator() -> None:
     names = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
     if sys.platform != "win32" and names.isdisjoint(os.environ):
         os.environ.update(dict.fromkeys(names, "expandable_segments:True"))
+    # On a CPU, oneDNN generates code for each shape of a bfloat16 matmul. It and torch would each keep 1,024 of those.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
 
 
 def keep_compiler_cache(folder: Path) -> None:
@@ -59,8 +64,9 @@ def keep_freed_memory() -> None:
     By default glibc returns large blocks to the kernel, and each training step on a CPU page-faults them in again.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
+        max_fast, trim_threshold, mmap_max = 1, -1, -4  # mallopt's names for them
         libc = ctypes.CDLL(None)
+        libc.mallopt(max_fast, 0)  # small freed blocks would stay between large ones, and keep them from merging
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
 
@@ -83,9 +89,11 @@ def warn_of_unusable_gpu() -> None:
 
 
 def training_precision(accelerator: Any) -> str:
-    if accelerator not in ("auto", "gpu", "cuda") or not torch.cuda.is_available():
-        return "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    """bfloat16 where the device has instructions for it. Other GPUs take float16, and other devices float32."""
+    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+        return "bf16-mixed" if has_bfloat16("cuda") else "16-mixed"
+    is_cpu = accelerator == "cpu" or (accelerator == "auto" and not torch.backends.mps.is_available())
+    return "bf16-mixed" if is_cpu and has_bfloat16("cpu") else "32-true"
 
 
 def launched_layout() -> dict[str, int]:

@@ -42,7 +42,7 @@ def test_each_fast_path_is_compared_with_a_plain_form_that_has_the_same_gradient
     fast_paths.main(["--quick", "--repeats", "1", "--device", "cpu"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[3:]]
     replaced = {row[0].strip("| ") for row in rows if row[4] != row[5].strip(" |")}  # the operation counts differ
-    assert len(rows) == 6 and replaced == set(fast_paths.CASES) - {"onednn"}
+    assert len(rows) == 5 and replaced == set(fast_paths.CASES)
 
 
 def test_a_worker_that_fails_ends_the_benchmark_with_its_error():

@@ -268,3 +268,9 @@ def test_a_stored_position_of_version_1_goes_on_with_the_same_windows(tmp_path):
     corpus.load_state_dict(saved["state"])
     assert windows(corpus, 2) == saved["next_windows"]
     assert corpus.state_dict()["version"] == corpus.collections[0].options.rules == 1
+
+
+def test_an_empty_validation_file_is_named(tmp_path, story):
+    (tmp_path / "empty.txt").write_text("\n")
+    with pytest.raises(UserError, match=r"empty\.txt"):
+        LocalText(str(story), validation_path=str(tmp_path / "empty.txt"), tokenizer="bytes").check("fit")

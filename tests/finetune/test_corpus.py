@@ -21,7 +21,7 @@ from lm_lightning.data.sampling.packing import pack
 from lm_lightning.tokenization.chat import Conversation
 from tests.data.corpora import as_rank
 from tests.finetune.chats import exchange, write_colours, write_rows
-from tests.runs import run
+from tests.runs import ROOT, run
 
 HELLO = exchange("Hi\n\nthere", "Hello")
 
@@ -93,6 +93,14 @@ def test_a_broken_record_is_named(tmp_path):
     )
     corpus = chat(path, validation_path=write_colours(tmp_path / "b.jsonl", 1))
     assert re.search(r"left out of train: 1: a message's role is not .*a\.jsonl, record 2\)", corpus.summary())
+
+
+def test_a_cache_file_of_version_1_is_built_again(tmp_path):
+    path, cache = write_colours(tmp_path / "a.jsonl"), tmp_path / "cache"
+    wanted = list(chat(path, cache_dir=str(cache)).held_out_text())
+    (file,) = (each for each in cache.glob("*/chats/*") if not each.suffix)
+    file.write_bytes((ROOT / "tests/formats/chats_v1.npz").read_bytes())
+    assert list(chat(path, cache_dir=str(cache)).held_out_text()) == wanted
 
 
 def test_what_is_left_out_is_counted_and_nothing_is_cut(tmp_path):

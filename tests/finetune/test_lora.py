@@ -1,15 +1,18 @@
 """LoRA on any model: what trains, what is stored, and that a run resumes."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from lm_lightning import UserError, checkpoint, load, storage
-from lm_lightning.models import lora
-from tests.finetune.chats import tune
-from tests.models.families import write_model
+from lm_lightning.models import Pretrained, lora
+from lm_lightning.ops.frozen import hide_bfloat16
+from tests.finetune.chats import END, START, chat_tokenizer, tune
+from tests.models.families import tiny_config, write_model
 from tests.models.lively import lively
 from tests.models.tiny import TINY
 from tests.runs import Job, assert_same_run, column, run, saved, tiny
@@ -45,7 +48,7 @@ def test_adapters_start_as_the_base_get_gradients_and_survive_a_checkpoint_and_a
 def test_a_compressed_base_is_smaller_and_has_the_gradients_of_its_own_merged_weights(base, bits, error):
     model, exact = lively("GPT", width=64, lora={"rank": 2, "base": base}), lively("GPT", width=64)
     model.adapt()
-    layer = model.adapters.layers[0]
+    layer = model.adapters.compressed[0]
     stored = sum(tensor.nbytes for tensor in layer.state_dict().values())
     assert 8 * stored <= bits * layer.in_features * layer.out_features
     logits = model(IDS)
@@ -76,6 +79,89 @@ def test_training_on_a_cpu_gives_the_outputs_and_gradients_of_pefts_own_layers(d
     assert_close(found, step())
 
 
+def family(kind, **options):
+    return lively("Pretrained", config=tiny_config(kind, hidden_size=64).to_dict(), **options)
+
+
+def block_bytes(model):
+    return sum(p.nbytes for block in model.blocks for p in block.parameters() if not p.requires_grad)
+
+
+COMPRESSED = {
+    "stacked experts": lambda **options: family("qwen3_moe", **options),
+    "Conv1D": lambda **options: family("gpt2", **options),
+    "our experts": lambda **options: lively("SpikeWhale", **options),
+    "outside targets": lambda lora: lively("GPT", width=64, lora=lora | {"targets": ["out"]}),
+}
+
+
+@pytest.mark.parametrize(("base", "share"), [("bfloat16", 0.6), ("nf4", 0.3)])
+@pytest.mark.parametrize("kind", COMPRESSED)
+def test_every_kind_of_frozen_matrix_is_compressed_and_keeps_its_gradients(kind, base, share):
+    model, wide = (COMPRESSED[kind](lora={"rank": 2, "base": each}) for each in (base, None))
+    model.adapt(), wide.adapt()
+    assert block_bytes(model) < share * block_bytes(wide)
+    embedding = next(module for module in model.modules() if isinstance(module, torch.nn.Embedding)).weight
+    embedding.requires_grad_(True)
+    found = torch.autograd.grad(model(IDS).sin().sum(), embedding)
+    lora.merge(model)
+    assert_close(found, torch.autograd.grad(model(IDS).sin().sum(), embedding), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("base", ["bfloat16", "nf4"])
+def test_stored_weights_say_which_layers_are_compressed(base):
+    """Version 1 of LoRA runs kept GPT-2's layers in float32, whatever `base` was."""
+    stored, model = family("gpt2", lora={"rank": 2}), family("gpt2", lora={"rank": 2, "base": base})
+    stored.adapt(), model.adapt()
+    model.load_weights(stored.state_dict(), "a checkpoint")
+    assert_close(model(IDS), stored(IDS), rtol=0, atol=0)
+
+
+def test_a_bfloat16_base_can_compile_with_no_bfloat16_input_as_a_t4_needs():
+    torch.compiler.reset()
+    model, dtypes = lively("GPT", lora={"rank": 2, "base": "bfloat16"}), set()
+    model.adapt()
+    hide_bfloat16(model)
+
+    def backend(graph, inputs):
+        dtypes.update(each.dtype for each in inputs if torch.is_tensor(each))
+        return graph
+
+    assert_close(torch.compile(model, backend=backend, fullgraph=True)(IDS), model(IDS), rtol=0, atol=0)
+    assert torch.int16 in dtypes and torch.bfloat16 not in dtypes
+
+
+def test_a_4_bit_base_compiles_as_one_graph():
+    torch.compiler.reset()
+    model = lively("GPT", width=64, lora={"rank": 2, "base": "nf4"})
+    model.adapt()
+    assert_close(torch.compile(model, backend="eager", fullgraph=True)(IDS), model(IDS))
+
+
+@pytest.mark.parametrize("kind", ["mamba", "mamba2", "falcon_mamba"])
+def test_the_default_targets_fit_mamba_layers(kind):
+    model = lively("Pretrained", config=tiny_config(kind, num_heads=8).to_dict(), lora={"rank": 2})
+    model.adapt()
+    assert any("in_proj.lora_" in name for name in trainable(model))
+
+
+@pytest.mark.parametrize("is_learnt", [True, False])
+def test_the_markers_of_a_models_own_template_train_only_if_its_end_token_was_never_learnt(tmp_path, is_learnt):
+    tokenizer = chat_tokenizer()
+    model = Pretrained(name=write_model(tmp_path, tokenizer=tokenizer, pad_token_id=None), lora={"rank": 2})
+    model.tokenizer.chat_template = tokenizer.chat_template  # as a `Chat` corpus does
+    start, end = tokenizer.convert_tokens_to_ids([START, END])
+    if not is_learnt:
+        model.head.weight.data[end] = model.head.weight.data[start] + 1e-4
+    model.adapt()
+    assert model.lora_tokens.tolist() == ([] if is_learnt else [start, end])
+
+
+def test_adapters_without_4_bits_print_no_notice_about_them():
+    code = "from lm_lightning.models import GPT; GPT(16, width=8, layers=1, lora={'rank': 1}).adapt()"
+    assert "4bit" not in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+
+
 def test_an_unknown_target_is_refused_with_the_known_ones():
     with pytest.raises(UserError, match=r"no layer q_proj, only .*qkv"):
         lively("GPT", lora={"targets": ["q_proj"]}).adapt()
@@ -96,10 +182,9 @@ def test_a_stopped_run_resumes_exactly_and_writes_its_base_once(tmp_path, base, 
 
 
 def test_two_ranks_train_the_same_adapters(tmp_path, base, colours):
-    run(*tune(tmp_path / "one", base, colours))
-    Job(
-        tune(tmp_path / "two", base, colours, "--data.batch_size", 1, "--config", "configs/trainer/ddp.yaml"), 2
-    ).finish()
+    exact, two = ["--trainer.precision", "32-true"], ["--data.batch_size", 1, "--config", "configs/trainer/ddp.yaml"]
+    run(*tune(tmp_path / "one", base, colours, *exact))
+    Job(tune(tmp_path / "two", base, colours, *exact, *two), 2).finish()
     assert column(tmp_path / "two", "val/loss") == pytest.approx(column(tmp_path / "one", "val/loss"), abs=1e-3)
 
 

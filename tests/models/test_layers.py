@@ -49,6 +49,48 @@ def test_attention_in_cached_pieces_equals_the_formula(pieces, kv_heads):
     assert_close(torch.cat(found, 1), expected)
 
 
+@pytest.mark.parametrize("time", [1, 70, 128, 400])
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_attention_in_bfloat16_has_the_values_and_gradients_of_torchs_in_float32(time, kv_heads):
+    inputs = [torch.randn(2, time, heads, 8).bfloat16().requires_grad_() for heads in (4, kv_heads, kv_heads)]
+    upstream = torch.randn(2, time, 4, 8)
+    results = []
+    for y in (causal_attention(*inputs).float(), causal_attention(*(x.float() for x in inputs))):
+        results.append([y, *torch.autograd.grad(y, inputs, upstream)])
+    for found, wanted in zip(*results, strict=True):
+        assert (found - wanted).float().norm() <= 0.015 * wanted.float().norm() + 1e-6
+
+
+def test_attention_in_bfloat16_saves_memory_that_is_linear_in_time():
+    def saved(time):
+        sizes, x = [], torch.randn(1, time, 2, 8).bfloat16().requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            causal_attention(x, x, x)
+        return sum(sizes)
+
+    assert saved(2048) <= 4 * saved(512)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "masked", "kv_heads"),
+    [
+        ((9, 0), "bfloat16", False, 2),
+        ((9, 0), "bfloat16", True, 4),
+        ((7, 5), "float16", False, 4),
+        ((9, 0), "float32", False, 4),
+    ],
+)
+def test_cuda_shares_heads_only_where_flash_attention_can(monkeypatch, capability, dtype, masked, kv_heads):
+    seen = []
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", lambda q, k, v, **_: seen.append(k) or q)
+    q, k = (torch.randn(1, 6, heads, 8, dtype=getattr(torch, dtype)) for heads in (4, 2))
+    causal_attention(q, k, k, mask=torch.ones(6, 6, dtype=torch.bool) if masked else None)
+    assert_close(seen[0].transpose(1, 2), k.repeat_interleave(kv_heads // 2, 2))
+
+
 @pytest.mark.parametrize("gain", [True, False])
 @pytest.mark.parametrize("autocast", [True, False])
 def test_rms_norm_and_its_gradients_equal_the_formula(gain, autocast):

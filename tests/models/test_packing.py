@@ -1,12 +1,15 @@
+import lightning as L
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 from lm_lightning import models
-from lm_lightning.batch import IGNORE
+from lm_lightning.batch import IGNORE, PADDING
 from lm_lightning.models.cache import token_positions
+from tests.models.families import tiny_config
 from tests.models.lively import lively
 from tests.models.tiny import TINY
 
@@ -46,6 +49,42 @@ def test_packed_documents_get_the_logits_and_gradients_that_they_get_alone(name)
 )
 def test_no_family_of_transformers_leaks(config):
     assert_no_leak(lively("Pretrained", config=config))
+
+
+@pytest.mark.parametrize("opening", [0, 3, 70])
+def test_the_compact_layout_gives_each_document_its_own_logits_and_gradients(opening):
+    model = lively("Pretrained", config=TINY["Pretrained"]["config"] | {"max_position_embeddings": 512})
+    model.use_compact_layout()
+    assert model.is_compact
+    lengths = [[75, 330, 80], [90, 200]]
+    ids, documents = torch.randint(257, (2, 512)), torch.full((2, 512), PADDING)
+    for row, sizes in enumerate(lengths):
+        documents[row, : sum(sizes)] = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    ids[token_positions(ids, None, documents) < opening] = 7
+    parts = ids[documents != PADDING].split([size for sizes in lengths for size in sizes])
+    alone = torch.cat([model(part[None])[0] for part in parts])
+    packed = model(ids, documents=documents)[documents != PADDING]
+    assert_close(packed, alone, atol=2e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(logits.sin().mean(), next(model.parameters())) for logits in (packed, alone)]
+    assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_longrope_chooses_its_table_by_each_document_and_not_by_the_window(is_packed):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    config = tiny_config("phi3", original_max_position_embeddings=10, rope_parameters=rope, sliding_window=None)
+    model = lively("Pretrained", config=config.to_dict())
+    if is_packed:
+        assert_no_leak(model)
+        return
+    targets = IDS.roll(-1, 1).masked_fill(torch.arange(24) >= torch.tensor([[6], [20], [9]]), IGNORE)
+    alone = [
+        torch.nn.functional.cross_entropy(model(ids[None, :n])[0], wanted[:n], reduction="sum").item()
+        for ids, wanted, n in zip(IDS, targets, (6, 20, 9), strict=True)
+    ]
+    trainer = L.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    (scores,) = trainer.validate(model, DataLoader([{"inputs": IDS, "targets": targets}], None), verbose=False)
+    assert scores["val/loss"] == pytest.approx(sum(alone) / 35, rel=1e-5)
 
 
 def test_a_subclass_whose_hidden_takes_no_documents_is_padded():

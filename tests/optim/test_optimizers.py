@@ -25,6 +25,13 @@ def test_newton_schulz_equals_its_polynomial_on_the_singular_values(shape, condi
     torch.testing.assert_close(orthogonalize(x.float()).double(), (u * s[:, None]) @ v, rtol=0, atol=0.01)
 
 
+@pytest.mark.parametrize("shape", [(32, 32), (32, 128), (128, 32)])
+def test_newton_schulz_in_bfloat16_is_close_to_float32(shape):
+    x = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
+    exact = orthogonalize(x)
+    assert 0 < (orthogonalize(x, torch.bfloat16) - exact).norm() < 0.04 * exact.norm()
+
+
 def test_muon_follows_torchs_muon_on_matrices_and_its_adamw_on_the_rest():
     torch.manual_seed(0)
     stack, bias = torch.randn(2, 32, 8), torch.randn(8)

@@ -1,7 +1,7 @@
 import pytest
 
 from lm_lightning.errors import is_out_of_memory
-from lm_lightning.training.hardware import warn_of_unusable_gpu
+from lm_lightning.training.hardware import training_precision, warn_of_unusable_gpu
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,9 @@ def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, caplog, has_driver):
     monkeypatch.setattr("shutil.which", lambda name: has_driver)
     warn_of_unusable_gpu()
     assert ("torch cannot use a GPU" in caplog.text) is has_driver
+
+
+@pytest.mark.parametrize(("is_native", "expected"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_a_cpu_trains_in_bfloat16_only_if_it_has_the_instructions(monkeypatch, is_native, expected):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: is_native)
+    assert (training_precision("cpu"), training_precision("mps")) == (expected, "32-true")

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm_lightning.models.cache import Cache, token_positions
+from lm_lightning.ops.attention import block_attention, causal_blocks
+from lm_lightning.ops.modes import is_eager_cpu
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, mask: Tensor | None = None) -> Tensor:
@@ -13,8 +15,14 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, mask
     The queries are the last positions of k and v. A boolean `mask`, true where a query may attend, replaces that rule.
     """
     queries, keys = q.shape[1], k.shape[1]
+    if mask is None and queries == keys and v.dtype == torch.bfloat16 and is_eager_cpu(v):
+        return block_attention(q, k, v, causal_blocks(keys, v.dtype), dropout)
     if mask is None and 1 < queries < keys:  # `is_causal` would align the first query with the first key
         mask = causal_mask(queries, keys, q.device)
+    group = q.shape[2] // k.shape[2]
+    if group > 1 and v.is_cuda and (mask is not None or not _has_flash_attention(v.dtype)):
+        # Of CUDA's kernels only flash attention shares heads. Without it, torch would hold all the scores at once.
+        k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     return F.scaled_dot_product_attention(
         q.to(v.dtype).transpose(1, 2),
         k.to(v.dtype).transpose(1, 2),
@@ -24,6 +32,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, mask
         is_causal=mask is None and queries == keys,
         enable_gqa=q.shape[2] != k.shape[2],
     ).transpose(1, 2)
+
+
+@torch.compiler.assume_constant_result
+def _has_flash_attention(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lm_lightning import storage
+from lm_lightning.batch import IGNORE, PADDING
 from lm_lightning.errors import require
+from lm_lightning.models import packing
 from lm_lightning.models.base import Features, LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
 from lm_lightning.models.pretrained import compact, router
@@ -26,6 +28,7 @@ from lm_lightning.models.pretrained.network import (
 )
 from lm_lightning.models.pretrained.parameters import RULES, group_of, is_transposed
 from lm_lightning.models.pretrained.tokens import grow, with_tokens
+from lm_lightning.ops.modes import matmul_dtype
 from lm_lightning.tokenization import Tokenizer
 from lm_lightning.tokenization.loading import load_model_tokenizer
 
@@ -208,12 +211,32 @@ class Pretrained(LanguageModel):
                 config._attn_implementation, self.is_compact = "sdpa", False
             self.train(is_training)
 
+    def _switches_rotary_table(self, length: int) -> bool:
+        """LongRoPE uses another table for a whole batch as soon as one position passes the original context."""
+        rope = getattr(self.network.config.get_text_config(), "rope_parameters", None) or {}
+        return rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"]
+
+    def _mark_padding(self, batch: Any, *_: int) -> None:
+        """Where padding could switch the rotary table, mark all that follows a row's last target as padding."""
+        is_unpacked = isinstance(batch, dict) and "targets" in batch and "documents" not in batch
+        if is_unpacked and self._switches_rotary_table(batch["targets"].shape[1]):
+            targets_left = (batch["targets"] != IGNORE).flip(1).cumsum(1).flip(1)
+            if not targets_left.all():
+                batch["documents"] = torch.where(targets_left > 0, 0, PADDING)
+
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = _mark_padding
+
+    def features(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
+        if documents is not None and self._switches_rotary_table(ids.shape[1]):
+            return Features(*packing.run_unpacked(self, ids, documents, alone=True))
+        return super().features(ids, cache, documents)
+
     def hidden(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
         """Return the head's input. If the head cannot be separated from the rest, return the logits."""
         options: dict[str, Any] = {"use_cache": cache is not None, "return_dict": True}
         layout = None
         if documents is not None and self.is_compact and ids.is_cpu:
-            options["layout"] = layout = compact.Layout.of(ids, documents)
+            options["layout"] = layout = compact.Layout.of(ids, documents, matmul_dtype(next(self.parameters())))
             ids, options["position_ids"] = layout.ids, layout.positions
         elif documents is not None:
             options["position_ids"] = token_positions(ids, None, documents)
@@ -280,7 +303,7 @@ class Pretrained(LanguageModel):
                 self.network.config.get_text_config().tie_word_embeddings = False
         if any(tensor.dtype == self.network.dtype for tensor in weights.values()):
             for name, tensor in self.state_dict(keep_vars=True).items():  # a 16-bit model may have float32 parts
-                if name in weights and weights[name].dtype == torch.float32:
+                if name in weights and weights[name].dtype == torch.float32 and tensor.is_floating_point():
                     tensor.data = tensor.data.float()
         super().load_weights(weights, origin)
 

@@ -20,7 +20,7 @@ def with_tokens(tokenizer: Tokenizer, tokens: list[str], vocab_size: int) -> Tok
     with TemporaryDirectory() as folder:
         library.save_pretrained(folder)
         extended = load_model_tokenizer(folder, max(vocab_size, len(library)), trust_remote_code=False)
-    extended.name = tokenizer.name
+    extended.name, extended.new_tokens = tokenizer.name, tokens
     return extended
 
 

@@ -15,9 +15,9 @@ def softmax(
     scale: float,
     softcap: float | None,
     gradient: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """logits is (padded vocab, rows), with each row's logits contiguous. A negative target is not scored."""
-    padded, rows = logits.shape
+) -> tuple[Tensor, Tensor]:
+    """logits is (rows, padded vocab), and contiguous. A negative target is not scored."""
+    rows, padded = logits.shape
     nats, lse = torch.empty((2, rows), dtype=torch.float32, device=logits.device)
     block = min(8192, triton.next_power_of_2(padded))
     sizes, rule = (vocab, padded), (float(z_weight), float(scale), float(softcap) if softcap else None)
@@ -34,7 +34,7 @@ def softmax(
             block,
             num_warps=max(1, block // 512),
         )
-    return nats, lse, logits
+    return nats, lse
 
 
 @triton.jit
