@@ -18,6 +18,7 @@ data:
     path: null
     tokenizer: null  # the model's own
     seq_len: 2048  # longer conversations are left out, and counted
+    min_seq_len: 512  # the window shrinks to the longest conversation, down to this
     batch_size: 1
     val_bytes: 50000  # null holds out 5% of a large file, up to 2 MB
 # Two passes over the file, and more if that is under 20 steps. A budget on the command line replaces both numbers.

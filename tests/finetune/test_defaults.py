@@ -9,7 +9,7 @@ import torch
 from lm_lightning import UserError
 from lm_lightning.cli import building, options
 from lm_lightning.cli.commands.inspect import training_corpus
-from tests.finetune.chats import tune, write_colours
+from tests.finetune.chats import exchange, tune, write_colours, write_rows
 from tests.runs import assert_same_run, column, result, run, saved
 from tests.training.faults import plant
 
@@ -55,6 +55,22 @@ def test_a_later_budget_replaces_the_passes_and_the_least_steps(tmp_path, base):
         assert plan(base, path, *flags.split())[0].steps == steps, flags
     with pytest.raises(UserError, match="whole number of steps, or a fraction"):
         plan(base, path, "--val_every", "2.5")
+
+
+def test_the_window_shrinks_to_the_longest_conversation_and_the_run_resumes(tmp_path, base):
+    path = write_rows(tmp_path / "rows.jsonl", [{"messages": exchange("?" * n, "yes")} for n in range(1, 21)])
+    flags = [*defaults(base, path), "--data.min_seq_len", "16"]
+    corpus = training_corpus(options.parse(options.run_parser("fit", ""), flags))
+    lengths = [length for split in ("train", "validation") for length in corpus.conversations(split).lengths]
+    assert len(lengths) == 20 and corpus.seq_len == max(lengths) < 100
+    assert [plan(base, path, "--data.min_seq_len", least)[0].seq_len for least in ("100", "512")] == [100, 128]
+
+    extra = ["--data.min_seq_len", 16, "--sample_tokens", 0]
+    run(*tune(tmp_path / "whole", base, path, *extra, steps=3))
+    with pytest.raises(SystemExit):
+        run(*tune(tmp_path / "run", base, path, *extra, *plant("Signal", step=1), steps=3))
+    run("fit", "--config", tmp_path / "run/config.yaml", "--trainer.callbacks", "null")
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
 def test_with_weight_averaging_the_frozen_weights_are_stored_once_and_unchanged(tmp_path, base, colours):

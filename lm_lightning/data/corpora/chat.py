@@ -23,7 +23,7 @@ from lm_lightning.data.sampling.windows import NumberedWindows
 from lm_lightning.data.scoring.held_out import Split
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.sources.source import Source
-from lm_lightning.errors import UserError, printable, require
+from lm_lightning.errors import UserError, printable, require, require_positive
 from lm_lightning.tokenization import Tokenizer, load_tokenizer
 from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Message
 from lm_lightning.tokenization.chat.examples import check_template
@@ -53,6 +53,7 @@ class Chat(Corpus):
         cache_dir: Where tokens are kept. By default $LM_LIGHTNING_CACHE, else the user's cache folder.
         max_documents: Read only the first this many rows of the training files.
         val_bytes: The most text to hold out or score. If null, a split is scored whole, and at most 2 MB are held out.
+        min_seq_len: If set, training shortens the window to the longest conversation, but not below this many tokens.
     """
 
     has_prompts = True
@@ -75,6 +76,7 @@ class Chat(Corpus):
         cache_dir: str | None = None,
         max_documents: int | None = None,
         val_bytes: int | None = None,
+        min_seq_len: int | None = None,
     ) -> None:
         sizes: dict[str, Any] = {"max_documents": max_documents, "val_bytes": val_bytes}
         super().__init__(seq_len, batch_size, tokenizer=tokenizer, cache_dir=cache_dir, **sizes)
@@ -82,7 +84,8 @@ class Chat(Corpus):
             raise UserError("There are no conversations to read: pass --data.path FILE")
         self.source = Source(path, 1, config, split, revision, encoding=encoding, validation_path=validation_path)
         self.columns = prompt_column, response_column
-        self.template_name, self.pack = chat_template, pack
+        require_positive(**{"--data.min_seq_len": min_seq_len})
+        self.template_name, self.pack, self.min_seq_len = chat_template, pack, min_seq_len
         self._commit: str | None = None
         self._today = date.today()
         self._held_out_below: int | None = None
@@ -181,7 +184,15 @@ class Chat(Corpus):
     def check(self, stage: str) -> None:
         if stage == "fit":
             self.conversations("train")
+            self._shorten_window()
         self.conversations("test" if stage == "test" else "validation")
+
+    def _shorten_window(self) -> None:
+        """Shorter windows give more steps from the same tokens, and short conversations are learnt much better so."""
+        if self.min_seq_len:
+            longest = max(int(split.lengths.max(initial=0)) for split in self.prepared.splits.values())
+            self.seq_len = min(self.seq_len, max(self.min_seq_len, longest))
+            self._seq_len_given = True
 
     def summary(self) -> str:
         train, windows = self.conversations("train"), len(self._training)
