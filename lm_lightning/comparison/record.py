@@ -11,6 +11,7 @@ from lm_lightning import storage
 from lm_lightning.comparison.terms import Terms
 from lm_lightning.data.state import RULES, RULES_VARIABLE
 from lm_lightning.errors import UserError, require
+from lm_lightning.training.hardware import training_precision
 
 FORMAT = 2
 NAME = "comparison.json"
@@ -32,6 +33,11 @@ def stored_data_rules(output: Path) -> Iterator[None]:
         yield
     finally:
         del os.environ[RULES_VARIABLE]
+
+
+def cpu_precision(output: Path) -> str:
+    """A CPU's default precision when the comparison began. Runs that are added later, or elsewhere, use it too."""
+    return str(_read(output / NAME)["cpu_precision"])
 
 
 def check_and_update(output: Path, rounds: list[tuple[Terms, set[str]]]) -> None:
@@ -57,12 +63,13 @@ def check_and_update(output: Path, rounds: list[tuple[Terms, set[str]]]) -> None
 
 def _read(path: Path) -> dict[str, Any]:
     if not path.exists():
-        return {"rules": RULES, "shared": {}, "configs": {}, "rounds": {}}
+        return {"rules": RULES, "cpu_precision": training_precision("cpu"), "shared": {}, "configs": {}, "rounds": {}}
     try:
         record = json.loads(path.read_bytes())
         require(record["format"] <= FORMAT, f"{path} was written by a newer lm_lightning: upgrade to resume it")
         rounds = {label: _settings(each) for label, each in dict(record.get("rounds", {})).items()}
-        return {"rules": record.get("rules", 1)} | _settings(record) | {"rounds": rounds}
+        defaults = {"rules": record.get("rules", 1), "cpu_precision": record.get("cpu_precision", "32-true")}
+        return defaults | _settings(record) | {"rounds": rounds}
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: restore it, or {ANOTHER}") from error
 

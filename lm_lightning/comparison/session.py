@@ -12,6 +12,7 @@ from lm_lightning.comparison import process, record, report, tables
 from lm_lightning.comparison.rounds import Round, Run
 from lm_lightning.comparison.terms import Request, all_terms
 from lm_lightning.errors import UserError, printable, require, require_positive
+from lm_lightning.training import hardware
 from lm_lightning.training.callbacks.signals import Stopped
 
 log = logging.getLogger(__name__)
@@ -97,4 +98,8 @@ def _arguments(run: Run, owner: Round) -> list[str]:
     folder = owner.output / "settings" / run.path.parent.relative_to(owner.output / "runs")
     config = folder / f"{run.entrant.name}.yaml"
     storage.write_text(config, run.entrant.config_at(2.0**run.power))
-    return [f"--config={config}", f"--seed_everything={run.seed}", f"--run_dir={run.path.absolute()}"]
+    arguments = [f"--config={config}", f"--seed_everything={run.seed}", f"--run_dir={run.path.absolute()}"]
+    is_chosen = any(run.entrant.settings.get(name) for name in ("trainer.precision", "trainer.plugins"))
+    if hardware.is_cpu(owner.terms.devices[0]) and not is_chosen:
+        arguments.append(f"--trainer.precision={record.cpu_precision(owner.output)}")
+    return arguments

@@ -88,12 +88,17 @@ def warn_of_unusable_gpu() -> None:
     )
 
 
+def is_cpu(accelerator: Any) -> bool:
+    """Whether the trainer's `accelerator` option chooses the CPU on this machine."""
+    has_gpu = torch.cuda.is_available() or torch.backends.mps.is_available()
+    return accelerator == "cpu" or (accelerator == "auto" and not has_gpu)
+
+
 def training_precision(accelerator: Any) -> str:
     """bfloat16 where the device has instructions for it. Other GPUs take float16, and other devices float32."""
     if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
         return "bf16-mixed" if has_bfloat16("cuda") else "16-mixed"
-    is_cpu = accelerator == "cpu" or (accelerator == "auto" and not torch.backends.mps.is_available())
-    return "bf16-mixed" if is_cpu and has_bfloat16("cpu") else "32-true"
+    return "bf16-mixed" if is_cpu(accelerator) and has_bfloat16("cpu") else "32-true"
 
 
 def launched_layout() -> dict[str, int]:
@@ -105,6 +110,7 @@ def launched_layout() -> dict[str, int]:
     if (
         "SLURM_PROCID" in env
         and "SLURM_NTASKS_PER_NODE" in env
+        and env.get("SLURM_NTASKS") != "1"  # a single task starts the other ranks itself
         and env.get("SLURM_JOB_NAME") not in ("bash", "interactive")
     ):
         return {"devices": int(env["SLURM_NTASKS_PER_NODE"]), "num_nodes": int(env["SLURM_NNODES"])}

@@ -150,6 +150,7 @@ def test_a_run_added_to_a_stored_comparison_follows_its_data_rules(started):
     run([word for word in BOTH if word != "b.yaml"])
     assert saved("out/runs/a-seed0")["LocalText"]["version"] == 1
     assert json.loads(Path("out", record.NAME).read_text())["rules"] == 1
+    assert saved("out/runs/a-seed0")["lm_lightning_run"]["precision"] == "32-true"
     assert LocalText().rules == 2
 
 

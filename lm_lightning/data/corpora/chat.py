@@ -39,8 +39,9 @@ class Chat(Corpus):
     Args:
         path: A file, a folder, a glob or a Hub id. Its rows are OpenAI messages, ShareGPT, Alpaca, or pairs of columns.
         validation_path: Conversations to validate on. By default the source's validation files, else 5% of `path`.
-        prompt_column: The column with the user's message. By default found by name.
-        response_column: The column with the assistant's answer. By default found by name.
+        prompt_column: The column with the user's message, or a template such as `{question} {choices}`. By default
+            found by name.
+        response_column: The column with the assistant's answer, or a template. By default found by name.
         chat_template: A Jinja file, a model whose template to borrow, or `default`. By default the model's own.
         pack: Let conversations share a window. They never see each other.
         config: A Hub dataset's config.
@@ -56,6 +57,7 @@ class Chat(Corpus):
         min_seq_len: If set, training shortens the window to the longest conversation, but not below this many tokens.
     """
 
+    FREE_ON_RESUME = Corpus.FREE_ON_RESUME | {"prompt_column", "response_column"}  # the tokens are compared instead
     has_prompts = True
 
     def __init__(

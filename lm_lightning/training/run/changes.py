@@ -24,7 +24,7 @@ def require_same_run(start: Start, config: dict[str, Any], model_class: type, co
     # An option that the stored config lacks is newer than the run, which therefore ran with its default.
     before, now = defaults | _fixed_options(start.run["config"]), _fixed_options(config)
     if now["trainer.precision"] and not before["trainer.precision"]:  # a flag may name what the default chose
-        before["trainer.precision"] = start.run.get("precision")
+        before["trainer.precision"] = start.run.get("precision", "32-true")
     free = {f"model.{name}" for name in FREE_IN_MODEL} | {f"data.{name}" for name in corpus_class.FREE_ON_RESUME}
     names = [*now, *(name for name in before if name.endswith("class_path") and name not in now)]
     changed = [name for name in names if name not in free and before.get(name) != now.get(name)]
