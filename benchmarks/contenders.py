@@ -73,7 +73,7 @@ def ours(work: Work, compiled: str | None, device: Any) -> Built:
     model.accelerate(device)
 
     def loss(inputs: Any, targets: Any) -> Any:
-        return model.objective(inputs, targets)[0] / targets.numel()
+        return model.training_loss({"inputs": inputs, "targets": targets}).total / targets.numel()
 
     return model, torch.compile(loss, mode=compiled, dynamic=False) if compiled else loss
 

@@ -29,7 +29,7 @@ def bare_loop(arguments: list[str], steps: int) -> float:
     batches = list(islice(corpus.train_dataloader(), steps))
     start = time.perf_counter()
     for batch in batches:
-        (model.objective(batch["inputs"], batch["targets"])[0] / batch["targets"].numel()).backward()
+        (model.training_loss(batch).total / batch["targets"].numel()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

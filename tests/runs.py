@@ -60,14 +60,14 @@ def column(run_dir, key):
     return [float(row[key]) for row in rows(run_dir) if key in row]
 
 
-def assert_same_run(run_dir, reference):
+def assert_same_run(run_dir, reference, best="val/bpb"):
     """Bit-identical weights, optimiser state and logged values."""
     ours, theirs = saved(run_dir), saved(reference)
     torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], rtol=0, atol=0)
     states = [checkpoint["optimizer_states"][0]["state"] for checkpoint in (ours, theirs)]
     torch.testing.assert_close(*states, rtol=0, atol=0)
     assert rows(run_dir) == rows(reference)
-    for key in ("step", "train/tokens", "val/bpb", "best/val/bpb", "best/step"):
+    for key in ("step", "train/tokens", "val/bpb", f"best/{best}", "best/step"):
         assert result(run_dir)[key] == result(reference)[key]
 
 

@@ -16,6 +16,7 @@ PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md",
 # These need a service, or files that the page has the reader write. Each has tests of its own.
 ONLY_PARSED = r"^(harness|dashboard|convert|compare)|fineweb|mixed|gpt_124m|pretrained|my\.Net|init_from|crawl/"
 ONLY_PARSED += r"|finetune|^chat|--prompts|--size|recall"
+OWN_TESTS = ("extending", "objectives")  # test_check.py and test_objectives.py run these pages
 SMALL = ["--data.tokenizer", "bytes", "--data.seq_len", "32", "--data.batch_size", "2"]
 SHORT = ["--global_batch_size", "2", "--max_tokens", "128", "--trainer.limit_val_batches", "1", "--sample_tokens", "2"]
 
@@ -24,7 +25,7 @@ def commands():
     for path, text in PAGES.items():
         blocks = re.findall(r"^```(?:sh|bash)\n(.*?)^```", text.replace("\\\n", ""), re.MULTILINE | re.DOTALL)
         lines = re.findall(r"(?:-m lm_lightning|^lm-lightning) (.*)", "".join(blocks), re.MULTILINE)
-        for number, line in enumerate(lines if path.stem != "extending" else []):  # test_check.py runs that page
+        for number, line in enumerate(lines if path.stem not in OWN_TESTS else []):
             yield pytest.param(shlex.split(line, comments=True), id=f"{path.stem}-{number}")
 
 

@@ -93,8 +93,8 @@ def fail_if(problem: str, context: str) -> None:
 
 def mean_loss(model: LanguageModel, ids: Tensor) -> tuple[Tensor, float]:
     """The training objective and the cross-entropy, both per token."""
-    total, nats, _ = model.objective(ids[:, :-1], ids[:, 1:])
-    return total / nats.numel(), float(nats.mean())
+    loss = model.training_loss({"inputs": ids[:, :-1], "targets": ids[:, 1:]})
+    return loss.total / loss.count, float(loss.nats.mean())
 
 
 def gradients(model: LanguageModel, loss: Tensor) -> dict[str, Tensor | None]:

@@ -16,8 +16,9 @@ from lm_lightning.checkpoint import import_class
 from lm_lightning.data import Corpus, leaks, state
 from lm_lightning.errors import UserError, is_out_of_memory, require
 from lm_lightning.models import LanguageModel
-from lm_lightning.models.lightning_hooks import PRECISION_WARNINGS
+from lm_lightning.models.base import PRECISION_WARNINGS
 from lm_lightning.models.serialization import class_path
+from lm_lightning.objectives import Objective
 from lm_lightning.tokenization import Tokenizer, load_tokenizer, tokenizer_from_state
 from lm_lightning.training import hardware
 from lm_lightning.training.evaluate import MarkScores
@@ -86,7 +87,7 @@ def add_trained_text_option(parser: ArgumentParser) -> None:
 def trainer_options(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
     """The trainer's arguments, with its callbacks, loggers and plugins instantiated."""
     config = config.clone()
-    config.model = config.data = None
+    config.model = config.data = config.objective = None
     return dict(vars(parser.instantiate(config).trainer))
 
 
@@ -107,6 +108,11 @@ def build_corpus(config: Namespace) -> Corpus:
     return corpus
 
 
+def build_objective(config: Namespace) -> Objective:
+    cls, arguments = class_and_arguments(config, "objective")
+    return cls(**arguments)
+
+
 def build_model(config: Namespace, corpus: Corpus, *, stage: str = "fit") -> LanguageModel:
     """The configured model of a fresh run, sized for the corpus."""
     if origin := _read_init_from(config):
@@ -116,6 +122,7 @@ def build_model(config: Namespace, corpus: Corpus, *, stage: str = "fit") -> Lan
 
 def _build_model(config: Namespace, corpus: Corpus, origin: dict[str, Any] | None, stage: str) -> LanguageModel:
     """`origin` is the checkpoint that `init_from` names or, without its weights, the one that the run resumes from."""
+    objective = build_objective(config)
     share_tokenizer(config, corpus, origin, stage)
     corpus.check(stage)
     cls, arguments = class_and_arguments(config, "model")
@@ -134,7 +141,7 @@ def _build_model(config: Namespace, corpus: Corpus, origin: dict[str, Any] | Non
         if not is_out_of_memory(error):
             raise
         raise UserError(f"a {cls.__name__} of these sizes does not fit in this machine's memory: shrink it") from error
-    model.tokenizer = corpus.tokenizer
+    model.tokenizer, model.objective = corpus.tokenizer, objective
     if model.has_weights:
         corpus.inherited = state.trained_text(origin or {})
     if stage == "fit":
@@ -189,11 +196,10 @@ def _inherit_architecture(config: Namespace, description: dict[str, Any], typed:
     if not arguments.get("init_from"):
         return
     require(
-        description["class_path"] == class_path(cls),
+        description["class_path"] in map(class_path, cls.__mro__),
         f"{arguments['init_from']} holds a {description['class_path']}, and the config a {class_path(cls)}",
     )
-    if hasattr(cls, "trust"):  # the config names classes that the checkpoint may then use
-        cls.trust(arguments)
+    cls.trust(arguments)
     saved = description["settings"]
     names = [name for name in arguments if name in saved and name not in NOT_ARCHITECTURE]
     names = [name for name in names if name != "lora" or saved[name]]  # plain weights can be given adapters

@@ -138,6 +138,7 @@ class ScoreCLI(CLI):
         model = checkpoint.restore(saved, path, named_class)
         if model.tokenizer is None:
             raise UserError(f"{path} has no tokenizer, so it cannot score text")
+        model.objective = building.build_objective(config)
         corpus = building.build_corpus(config)
         if self.uses_own_corpus and self.typed.isdisjoint({"data.path", "data.revision", "data.sources"}):
             corpus.pin(saved[type(corpus).__qualname__])  # a later revision may hold out what was trained on

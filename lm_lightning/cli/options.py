@@ -18,6 +18,7 @@ from lm_lightning.cli import sizing
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
+from lm_lightning.objectives import Objective
 from lm_lightning.training.run.settings import BUDGETS, RunSettings
 
 
@@ -53,7 +54,8 @@ class Parser(LightningArgumentParser):
                 return f"{unknown[1]} must come after the --config that chooses the class it belongs to"
             parser = Parser() if cls else self
             if cls:
-                parser.add_class_arguments(cls, "data" if issubclass(cls, Corpus) else "model", fail_untyped=False)
+                key = "data" if issubclass(cls, Corpus) else "objective" if issubclass(cls, Objective) else "model"
+                parser.add_class_arguments(cls, key, fail_untyped=False)
             known = {action.dest.rpartition(".")[2]: action.dest for action in parser._actions}
             guess = difflib.get_close_matches(unknown[1].rpartition(".")[2], known, n=1, cutoff=0.75)
             remedy = f"did you mean --{known[guess[0]]}?" if guess else "see --help"
@@ -80,6 +82,8 @@ def add_run_arguments(parser: LightningArgumentParser) -> None:
     parser.set_defaults({"trainer.log_every_n_steps": 10, "trainer.num_sanity_val_steps": 0})
     parser.add_subclass_arguments(LanguageModel, "model", skip={"vocab_size", "seq_len"}, fail_untyped=False)
     parser.add_subclass_arguments(Corpus, "data", fail_untyped=False)
+    default = {"class_path": "lm_lightning.objectives.NextToken"}
+    parser.add_subclass_arguments(Objective, "objective", default=default, fail_untyped=False)
     parser.add_optimizer_args()
     parser.add_lr_scheduler_args()
 

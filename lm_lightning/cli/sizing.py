@@ -81,8 +81,7 @@ def size_model(config: Namespace, fixed: set[str], corpus: Corpus) -> None:
 
     optim = asdict(OptimSettings()) | (settings.get("optim") or {})
     rates = usual_rates(size, optim["name"])
-    if hasattr(cls, "rates_at"):
-        rates |= cls.rates_at(settings, size, rates)
+    rates |= cls.rates_at(settings, size, rates)
     optim |= {name: float(f"{rate:.3g}") for name, rate in rates.items() if f"optim.{name}" not in fixed}
     config.model.init_args.optim = Namespace(**optim)
 

@@ -65,7 +65,7 @@ def unfamiliar_tokens(model: Any, head: nn.Module | None) -> list[int]:
 
     A template is unfamiliar if it is another model's, or if it came with a base model that was never trained on it.
     """
-    tokens = set(model.new_token_ids() if hasattr(model, "new_token_ids") else ())
+    tokens = set(model.new_token_ids())
     if model.tokenizer and model.tokenizer.chat_template:
         template = ChatTemplate(model.tokenizer)
         if template.source != template.own or (head and any(_is_unlearnt(head, end) for end in template.stop_ids)):
@@ -100,7 +100,8 @@ class Adapters:
         import peft
 
         settings: LoraSettings = model.lora
-        root = model.adapted_module() if hasattr(model, "adapted_module") else model  # it gives the adapters' names
+        root = model.adapted_module()
+        modes = {module: module.training for module in model.modules()}
         self.model, self.root, self.dtype = model, root, next(model.parameters()).dtype
         layers, tables = _linear_layers(model, root), _token_tables(model, root)
         head = next((table for table in tables.values() if isinstance(table, nn.Linear)), None)
@@ -137,7 +138,8 @@ class Adapters:
             if type(layer) is peft.tuners.lora.Linear:
                 layer.forward = partial(_adapted_forward, layer)  # type: ignore[method-assign]
         model.register_buffer(TRAINED_TOKENS, torch.tensor(tokens, dtype=torch.long, device=model.device))
-        model.train(model.training)  # the new modules start in training mode
+        for module in model.modules():  # the search for layers ran in eval mode, and new modules start in training mode
+            module.training = modes.get(module, modes[model])
 
     def _compress(self, layers: list[nn.Module], kind: str, stored: dict[str, Tensor] | None) -> list[nn.Module]:
         if stored:
@@ -191,7 +193,6 @@ def _linear_layers(model: Any, root: nn.Module) -> dict[str, nn.Module]:
         found = {name: layer for name, layer in found.items() if not name.endswith(".out_proj")}
     called = set()
     with ExitStack() as hooks:
-        hooks.callback(model.train, model.training)
         for layer in found.values():
             hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: called.add(layer)))
         model.eval().features(torch.zeros(1, 2, dtype=torch.long, device=model.device))

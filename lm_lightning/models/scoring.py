@@ -55,4 +55,4 @@ def module_score(model: Any, hidden: Tensor, targets: Tensor, z_weight: float) -
     positions = max(1, chunk_rows(model.vocab_size, hidden.device) // len(hidden))
     chunks = zip(hidden.split(positions, 1), targets.split(positions, 1), strict=True)
     nats, z = torch.cat([checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in chunks], 2)
-    return Score(nats.sum() + z_weight * z.sum(), nats.detach(), z.sum().detach())
+    return Score(nats.sum() + z_weight * z.sum(), nats, z.sum())

@@ -58,7 +58,7 @@ class ShapeSearch:
     """Builds a class on the meta device, which takes no memory, until it has about `size` parameters.
 
     Args:
-        cls: The architecture. Its optional class method `shape_at(settings, width, layers)` amends `usual_shape`.
+        cls: The architecture. Its class method `shape_at(settings, width, layers)` amends `usual_shape`.
         settings: All of the constructor's arguments.
         fixed: The arguments that must stay as they are.
         size: The non-embedding parameters that are wanted.
@@ -74,7 +74,7 @@ class ShapeSearch:
     def best(self) -> tuple[dict[str, Any], int]:
         """The arguments to change, and the size that they give. It may be far from the wanted one."""
         name = self.cls.__name__
-        if not hasattr(self.cls, "shape_at") and not {"width", "layers"} <= self.settings.keys():
+        if not ({"width", "layers"} <= self.settings.keys() or self.cls.shape_at(self.settings, ROUNDEST, 2)):
             raise SizeError(f"{name} has no `width` and `layers` for --size to set: give it a `shape_at` method")
         for width, layers in self._candidates():
             if (count := self._count(width, layers)) and self._error(count) <= GOOD:
@@ -106,9 +106,7 @@ class ShapeSearch:
         yield from ((width, layers) for width in nearby[:ATTEMPTS])
 
     def _shape(self, width: int, layers: int) -> dict[str, Any]:
-        shape = usual_shape(self.settings, width, layers)
-        if hasattr(self.cls, "shape_at"):
-            shape |= self.cls.shape_at(self.settings, width, layers)
+        shape = usual_shape(self.settings, width, layers) | self.cls.shape_at(self.settings, width, layers)
         return {name: value for name, value in shape.items() if name not in self.fixed}
 
     def _count(self, width: int, layers: int) -> int | None:

@@ -18,7 +18,7 @@ LN2 = math.log(2)
 
 
 class Score(NamedTuple):
-    objective: Tensor  # nats.sum() + z_weight * z: the only field with a gradient
+    objective: Tensor  # nats.sum() + z_weight * z. In the fused loss, the only field with a gradient
     nats: Tensor  # float32, shaped like the targets; 0 where they are IGNORE
     z: Tensor  # the sum of logsumexp(logits)² over scored positions
 

@@ -32,15 +32,15 @@ def shard_like(tensor: Tensor, other: Any) -> Tensor:
     return distribute_tensor(tensor, other.device_mesh, other.placements, src_data_rank=None)
 
 
-def scale_and_clip(grads: list[Tensor], tokens: Tensor | None, weight: int, clip: float | None) -> Tensor:
-    """Multiply the gradients by weight / tokens and clip them, in one pass. Return their norm before clipping."""
+def scale_and_clip(grads: list[Tensor], count: Tensor | None, weight: int, clip: float | None) -> Tensor:
+    """Multiply the gradients by weight / count and clip them, in one pass. Return their norm before clipping."""
     if torch.compiler.is_compiling():  # torch 2.9 cannot trace `get_total_norm`
         norm = torch.stack(torch._foreach_norm(grads)).norm()
     else:
         norm = whole(torch.nn.utils.get_total_norm(grads))
     scale = norm.new_ones((), dtype=torch.float32)
-    if tokens is not None:
-        scale = (weight / tokens.clamp(min=1)).float().to(norm.device)
+    if count is not None:
+        scale = (weight / torch.where(count > 0, count, 1)).float().to(norm.device)
     norm = norm * scale
     if clip:
         scale = scale * (clip / (norm + 1e-6)).clamp(max=1)

@@ -18,6 +18,7 @@ from lm_lightning.errors import UserError
 from lm_lightning.models import LanguageModel, estimates
 from lm_lightning.training import callbacks, console, hardware
 from lm_lightning.training.callbacks.budget import AnnounceRateChange, StayStopped, early_stop_reason
+from lm_lightning.training.callbacks.checkpoints import monitored
 from lm_lightning.training.callbacks.divergence import ADVICE, Diverged
 from lm_lightning.training.callbacks.signals import Stopped
 from lm_lightning.training.evaluate import split_facts
@@ -171,8 +172,8 @@ class Run:
         if "val/loss" in results:
             results |= {key: value for key, value in split_facts(self.corpus, "val").items() if "/" in key}
         if self.checkpoints.best_step is not None:
-            name = "bpb" if "val/bpb" in results else "loss"
-            results |= {f"best/val/{name}": self.checkpoints.best_score, "best/step": self.checkpoints.best_step}
+            results[f"best/{monitored(self.model)}"] = self.checkpoints.best_score
+            results["best/step"] = self.checkpoints.best_step
         return results | {f"parameters/{name}": n for name, n in self.model.parameter_counts().items()}
 
     def _show_summary(self, results: dict[str, Any]) -> None:
@@ -207,14 +208,16 @@ class Run:
             )
 
     def _show_scores(self, results: dict[str, Any], best_step: int) -> None:
-        name = "val/bpb" if "val/bpb" in results else "val/loss"
+        name, sign = monitored(self.model), -1 if self.model.objective.higher_is_better else 1
         best = results.get(f"best/{name}", results[name])
         scores = f"validation {console.describe_scores(results, 'val')}"
+        if name not in ("val/bpb", "val/loss"):
+            scores += f"; {name} {console.score_text(results[name], 4)}"
         if best_step != results["step"]:
             scores += f"; the best was {console.score_text(best, 4)}, at step {best_step:,}"
         if f"before/{name}" in results:
             console.show(Before=f"validation {console.describe_scores(results, 'before/val')}")
-            if best >= results[f"before/{name}"]:
+            if sign * best >= sign * results[f"before/{name}"]:
                 scores += "\nTraining did not improve the score: try more data, or a lower --model.optim.lr"
         console.show(Result=scores)
 

@@ -13,6 +13,7 @@ from lm_lightning.batch import IGNORE
 from lm_lightning.data import LocalText
 from lm_lightning.models import GCLM, Features, LanguageModel
 from lm_lightning.optim import OptimSettings
+from tests.models.losses import loss_of
 
 
 class Bigram(LanguageModel):
@@ -69,7 +70,7 @@ def test_gradients_are_those_of_the_mean_over_scored_tokens(micro_batch, clip):
 def test_a_model_with_its_own_logits_is_scored_by_them():
     model, batch = Doubled(10), batch_of(torch.tensor([[1, 2, 3, IGNORE]]))
     wanted = nn.functional.cross_entropy(model(batch["inputs"]).mT, batch["targets"], reduction="sum")
-    total = model.objective(batch["inputs"], batch["targets"])[0]
+    total = loss_of(model, batch["inputs"], batch["targets"])[0]
     torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in (total, wanted)))
 
 

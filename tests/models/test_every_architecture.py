@@ -5,6 +5,7 @@ from torch.testing import assert_close
 from lm_lightning import models
 from lm_lightning.checks import run_checks
 from lm_lightning.checks.suite import randomised
+from tests.models.losses import loss_of
 from tests.models.tiny import LLAMA, TINY, tiny
 
 CPU = torch.device("cpu")
@@ -21,7 +22,7 @@ def ready(name, device=CPU, **settings):
 def loss_and_gradients(model):
     torch.manual_seed(1)
     ids = IDS.to(model.device)
-    loss = model.objective(ids[:, :-1], ids[:, 1:])[0] / ids[:, 1:].numel()
+    loss = loss_of(model, ids[:, :-1], ids[:, 1:])[0] / ids[:, 1:].numel()
     return loss, torch.autograd.grad(loss, list(model.parameters()))
 
 

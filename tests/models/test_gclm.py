@@ -6,6 +6,7 @@ from benchmarks.plain_gclm import PlainGCLM
 from lm_lightning import UserError
 from lm_lightning.convert import convert
 from lm_lightning.models import GCLM, Cache
+from tests.models.losses import loss_of
 
 
 def test_logits_loss_and_gradients_match_the_original_script(shared, tmp_path):
@@ -13,7 +14,7 @@ def test_logits_loss_and_gradients_match_the_original_script(shared, tmp_path):
     expected = load_file(folder / "expected.safetensors")
     model = convert(folder / "model.pt", folder / "vocab_map.pt")
     torch.testing.assert_close(model(expected["inputs"]), expected["logits"], rtol=0, atol=1e-4)
-    loss = model.objective(expected["inputs"], expected["targets"])[0] / expected["targets"].numel()
+    loss = loss_of(model, expected["inputs"], expected["targets"])[0] / expected["targets"].numel()
     assert loss.item() == pytest.approx(expected["loss"].item(), abs=1e-4)
 
     loss.backward()

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lm_lightning import UserError
 from lm_lightning.checks.suite import randomised, run_checks
 from lm_lightning.models.layers.feed_forward import FeedForward
+from tests.models.losses import loss_of
 from tests.models.tiny import tiny
 
 IDS = torch.randint(257, (2, 21), generator=torch.Generator().manual_seed(0))
@@ -52,7 +53,7 @@ def test_logits_loss_and_gradients_equal_llamas_or_with_qk_norm_qwen3s(kind, hea
     oracle, weights = transformers.AutoModelForCausalLM.from_config(config), dict(model.named_parameters())
     expected = torch.func.functional_call(oracle, renamed(weights, head_dim), IDS, {"labels": IDS}, strict=False)
 
-    loss = model.objective(IDS[:, :-1], IDS[:, 1:])[0] / IDS[:, 1:].numel()
+    loss = loss_of(model, IDS[:, :-1], IDS[:, 1:])[0] / IDS[:, 1:].numel()
     assert_close(model(IDS), expected.logits)
     assert_close(loss, expected.loss)
     assert_close(*(torch.autograd.grad(x, list(weights.values())) for x in (loss, expected.loss)))
@@ -82,7 +83,7 @@ def test_the_bigram_hash_is_stable_and_spreads_the_pairs():
 def test_the_soft_cap_bounds_the_logits_and_is_in_the_loss():
     plain, capped = randomised(tiny("GPT")), randomised(tiny("GPT", logit_softcap=0.5))
     assert_close(capped(IDS), 0.5 * (plain(IDS) / 0.5).tanh())
-    assert_close(capped.objective(IDS, IDS)[1], -capped(IDS).log_softmax(2).gather(2, IDS[..., None])[..., 0])
+    assert_close(loss_of(capped, IDS, IDS)[1], -capped(IDS).log_softmax(2).gather(2, IDS[..., None])[..., 0])
 
 
 def test_the_flop_count_is_what_a_forward_pass_does():

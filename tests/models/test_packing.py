@@ -11,6 +11,7 @@ from lm_lightning.batch import IGNORE, PADDING
 from lm_lightning.models.cache import token_positions
 from tests.models.families import tiny_config
 from tests.models.lively import lively
+from tests.models.losses import loss_of
 from tests.models.tiny import TINY
 
 LENGTHS = [[7, 1, 13, 3], [24], [2, 2, 20]]
@@ -113,7 +114,7 @@ def test_skipping_the_head_for_unscored_tokens_changes_no_loss_or_gradient(share
     targets = IDS.roll(1).where(torch.rand(IDS.shape) < share, IGNORE)
     results = []
     for model.skips_unscored in (False, True):
-        total, nats, _ = model.objective(IDS, targets, DOCUMENTS)
+        total, nats, _ = loss_of(model, IDS, targets, DOCUMENTS)
         results.append([total, nats, torch.autograd.grad(total, list(model.parameters()))])
     assert_close(*results, atol=1e-4, rtol=1e-4)
     assert not hooked or rows[-1] <= (targets != IGNORE).sum() + 16

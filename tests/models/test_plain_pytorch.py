@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from lm_lightning.checks.suite import randomised
 from lm_lightning.models import Cache
 from lm_lightning.ops import recompute
+from tests.models.losses import loss_of
 from tests.models.tiny import TINY, tiny
 
 IDS = torch.randint(257, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -21,7 +22,7 @@ def recompute_as_at_full_size(monkeypatch):
 
 
 def train(model):
-    return model.train().objective(IDS[:, :-1], IDS[:, 1:])[0]
+    return loss_of(model.train(), IDS[:, :-1], IDS[:, 1:])[0]
 
 
 @torch.no_grad()
@@ -83,8 +84,8 @@ def test_recomputation_changes_no_gradient(name, monkeypatch):
 def test_the_whole_objective_is_one_graph_with_the_same_gradients(name):
     torch.compiler.reset()
     model = randomised(tiny(name)).train()
-    objectives = torch.compile(model.objective, backend="eager", fullgraph=True), model.objective
-    losses = [objective(IDS[:, :-1], IDS[:, 1:])[0] for objective in objectives]
+    objectives = torch.compile(loss_of, backend="eager", fullgraph=True), loss_of
+    losses = [objective(model, IDS[:, :-1], IDS[:, 1:])[0] for objective in objectives]
     assert_close(*([x, *torch.autograd.grad(x, list(model.parameters()))] for x in losses), rtol=1e-4, atol=1e-4)
 
 

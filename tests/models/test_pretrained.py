@@ -16,6 +16,7 @@ from lm_lightning.checkpoint import save
 from lm_lightning.models import Cache, Pretrained
 from lm_lightning.models.pretrained import model as pretrained
 from lm_lightning.models.pretrained import network as loading
+from tests.models.losses import loss_of
 from tests.models.tiny import LLAMA, tiny
 
 OLMOE = LLAMA | {"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.05}
@@ -59,7 +60,7 @@ def assert_trains_like_its_network(model):
     model.eval()
     assert_close(model(IDS), model.network(IDS).logits)
     expected = model.network(IDS, labels=IDS).loss
-    found = model.objective(IDS[:, :-1], IDS[:, 1:])[0] / IDS[:, 1:].numel()
+    found = loss_of(model, IDS[:, :-1], IDS[:, 1:])[0] / IDS[:, 1:].numel()
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in (found, expected)))
 
@@ -114,7 +115,7 @@ def test_distilgpt2_has_its_own_loss_and_tokenizer():
     ids = torch.tensor([model.tokenizer.encode("The quick brown fox jumps over the lazy dog.")])
     assert model.has_weights and not model.training and model.max_len == 1024
     with torch.no_grad():
-        assert_close(model.objective(ids[:, :-1], ids[:, 1:])[1].mean(), model.network(ids, labels=ids).loss)
+        assert_close(loss_of(model, ids[:, :-1], ids[:, 1:])[1].mean(), model.network(ids, labels=ids).loss)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -122,7 +123,7 @@ def test_the_router_loss_is_trained_on_and_kept_out_of_the_nats(recompute):
     model = tiny("Pretrained", config=OLMOE, activation_checkpointing=recompute)
     model.accelerate(torch.device("cpu"))
     inputs, targets = IDS[:, :-1], IDS[:, 1:]
-    total, nats, means = model.objective(inputs, targets)
+    total, nats, means = loss_of(model, inputs, targets)
     each = [model.network(row[None], output_router_logits=True).aux_loss for row in inputs]
     assert_close(means["router_loss"], sum(each) / 2)
     assert_close(total, nats.sum() + 0.05 * targets.numel() * means["router_loss"])
@@ -133,10 +134,10 @@ def test_the_router_loss_is_trained_on_and_kept_out_of_the_nats(recompute):
         model.network.get_input_embeddings().weight += 1
         for router in routers:
             router[:2] += 0.05
-    collapsed = model.objective(inputs, targets)[2]["router_loss"]
+    collapsed = loss_of(model, inputs, targets)[2]["router_loss"]
     assert collapsed > 1.3 * means["router_loss"]
     assert all(grad.any() for grad in torch.autograd.grad(collapsed, routers))
-    assert model.eval().objective(inputs, targets)[2] == {}
+    assert loss_of(model.eval(), inputs, targets)[2] == {}
 
 
 def test_idle_experts_are_not_counted_as_active():
@@ -305,6 +306,6 @@ def test_a_vision_tower_is_frozen_and_all_else_gets_a_gradient():
     text = LLAMA | {"model_type": "gemma3_text", "head_dim": 8}
     config = {"model_type": "gemma3", "text_config": text, "vision_config": vision | {"image_size": 64}}
     model = tiny("Pretrained", config=config | {"mm_tokens_per_image": 4})
-    model.objective(IDS[:, :-1], IDS[:, 1:])[0].backward()
+    loss_of(model, IDS[:, :-1], IDS[:, 1:])[0].backward()
     for name, parameter in model.named_parameters():
         assert parameter.requires_grad == (parameter.grad is not None) == ("language_model" in name), name

@@ -18,6 +18,7 @@ from lm_lightning.optim import OptimSettings
 from lm_lightning.optim.build import build_optimizer
 from lm_lightning.tokenization import tokenizer_from_state
 from tests.models.families import BOS, EOS, assert_equals_transformers, byte_tokenizer, oracle, tiny_config, write_model
+from tests.models.losses import loss_of
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -182,14 +183,14 @@ def fresh(family, **changes):
 def test_a_mixtures_gradient_does_not_depend_on_the_micro_batch(family):
     model, gradients = fresh(family, router_aux_loss_coef=1.0), []
     for size in 4, 2, 1:
-        total = sum(model.objective(ids[:, :-1], ids[:, 1:])[0] for ids in IDS.split(size))
+        total = sum(loss_of(model, ids[:, :-1], ids[:, 1:])[0] for ids in IDS.split(size))
         gradients.append(torch.autograd.grad(total, list(model.parameters())))
     assert_close(gradients[1:], gradients[:1] * 2, rtol=1e-3, atol=1e-3)
 
 
 def test_a_mixture_whose_router_loss_fails_in_transformers_still_trains():
     model = Pretrained(name=None, config=tiny_config("deepseek_v4").to_dict())  # its first layers route by hash
-    assert model.objective(IDS, IDS)[2] == {}
+    assert loss_of(model, IDS, IDS)[2] == {}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from lm_lightning.errors import UserError
 from lm_lightning.models import RWKV, RWKV7, Cache
+from tests.models.losses import loss_of
 
 
 def randomised(cls, **sizes):
@@ -111,7 +112,7 @@ def test_extreme_decays_and_large_keys_give_finite_gradients(cls, decay):
     for block in model.blocks:
         block.time_mix.decay.data.fill_(decay)
         block.time_mix.key.weight.data.mul_(100)
-    model.objective(ids, ids)[0].backward()
+    loss_of(model, ids, ids)[0].backward()
     assert all(p.grad.isfinite().all() for p in model.parameters())
 
 
@@ -119,9 +120,9 @@ def test_extreme_decays_and_large_keys_give_finite_gradients(cls, decay):
 @pytest.mark.parametrize("autocast", [True, False], ids=["float16 autocast", "bfloat16 weights"])
 def test_low_precision_stays_near_float32(cls, autocast):
     model, ids = randomised(cls), torch.randint(50, (2, 40))
-    expected = model.objective(ids, ids)[0].item()
+    expected = loss_of(model, ids, ids)[0].item()
     with torch.autocast("cpu", torch.float16, enabled=autocast):
-        total = (model if autocast else model.bfloat16()).objective(ids, ids)[0]
+        total = loss_of((model if autocast else model.bfloat16()), ids, ids)[0]
     total.backward()
     assert total.item() == pytest.approx(expected, rel=0.02)
     assert all(p.grad.isfinite().all() for p in model.parameters())

@@ -12,6 +12,7 @@ from lm_lightning.models.spikewhale.attention import exclude_self
 from lm_lightning.models.spikewhale.engram import Engram, ngram_hashes
 from lm_lightning.models.spikewhale.experts import Experts
 from lm_lightning.models.spikewhale.streams import ManifoldConnection, write
+from tests.models.losses import loss_of
 
 SMALL = {"width": 16, "layers": 2, "head_dim": 8, "q_rank": 6, "o_rank": 5, "engram_rows": 64, "engram_width": 4}
 VARIANTS = [
@@ -72,7 +73,7 @@ def test_the_flop_count_is_what_the_products_do():
 
     model, ids = small(derf=True, mtp_heads=1, active_experts=4), torch.randint(50, (1, 12))
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        model.objective(ids, ids)
+        loss_of(model, ids, ids)
     routed = 2 * 4 * 3 * 2 * 16**2  # inside an operator that the counter cannot see into
     masked = 2 * 2 * 12 * 4 * 8  # DERF also multiplies the half of the scores that it masks
     assert model.flops_per_token(12) / 3 == counter.get_total_flops() / 12 + routed - masked
@@ -96,7 +97,7 @@ def test_mhc_matches_deepseek_v4(streams):
 @pytest.mark.parametrize("static", [False, True])
 def test_the_first_gradient_already_tells_the_streams_apart(static):
     model, ids = SpikeWhale(50, **SMALL, static_streams=static), torch.randint(50, (2, 9))
-    model.objective(ids, ids)[0].backward()
+    loss_of(model, ids, ids)[0].backward()
     connection = model.blocks[0].attention_connection
     first, second = connection.post.grad if static else connection.bias.grad[2:4]
     assert abs(first - second) > 1e-3 * abs(first + second)
@@ -145,7 +146,7 @@ def test_with_one_active_expert_the_task_still_trains_the_router():
 def test_the_loss_is_the_weighted_sum_of_its_logged_terms_and_nats_leave_them_out():
     model, (ids, targets) = small(mtp_heads=4), torch.randint(50, (2, 2, 3))
     targets[0, 1] = IGNORE
-    total, nats, terms = model.objective(ids, targets)
+    total, nats, terms = loss_of(model, ids, targets)
     hidden, logits = model.features(ids).hidden, model(ids)
     entropy = F.cross_entropy(logits.mT, targets)
     z = logits.logsumexp(-1)[targets != IGNORE].square().mean()
@@ -159,7 +160,7 @@ def test_the_loss_is_the_weighted_sum_of_its_logged_terms_and_nats_leave_them_ou
 
 def test_the_loss_does_not_depend_on_how_a_batch_is_divided():
     model, ids = small(mtp_heads=1, balance_weight=1.0), torch.randint(50, (4, 6))
-    assert_close(sum(model.objective(row, row)[0] for row in ids.split(1)), model.objective(ids, ids)[0])
+    assert_close(sum(loss_of(model, row, row)[0] for row in ids.split(1)), loss_of(model, ids, ids)[0])
 
 
 def test_only_learned_routers_have_a_balance_loss():
@@ -242,7 +243,7 @@ def test_every_variant_gives_every_parameter_a_gradient_even_from_one_token(opti
     for ids in torch.randint(50, (1, 1)), torch.randint(50, (2, 9)):
         model.zero_grad()
         with torch.autocast("cpu", dtype, enabled=precision in ("bfloat16", "float16")):
-            total = model.objective(ids, ids)[0]
+            total = loss_of(model, ids, ids)[0]
         total.backward()
         assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.isfinite().all()] == []
 

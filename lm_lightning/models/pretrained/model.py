@@ -206,10 +206,11 @@ class Pretrained(LanguageModel):
         is_plain = config._attn_implementation == "sdpa" and min(spans) >= self.seq_len and text is config
         if self.separates_documents and is_plain and self._router_weight is None:
             compact.register()
-            is_training, config._attn_implementation, self.is_compact = self.training, compact.NAME, True
-            if not self.eval()._can_pack():
+            is_training, config._attn_implementation, self.is_compact = self.network.training, compact.NAME, True
+            self.network.eval()
+            if not self._can_pack():
                 config._attn_implementation, self.is_compact = "sdpa", False
-            self.train(is_training)
+            self.network.train(is_training)
 
     def _switches_rotary_table(self, length: int) -> bool:
         """LongRoPE uses another table for a whole batch as soon as one position passes the original context."""
@@ -224,7 +225,11 @@ class Pretrained(LanguageModel):
             if not targets_left.all():
                 batch["documents"] = torch.where(targets_left > 0, 0, PADDING)
 
-    on_train_batch_start = on_validation_batch_start = on_test_batch_start = _mark_padding
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._mark_padding(batch)
+        super().on_train_batch_start(batch, batch_idx)
+
+    on_validation_batch_start = on_test_batch_start = _mark_padding
 
     def features(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
         if documents is not None and self._switches_rotary_table(ids.shape[1]):
@@ -279,7 +284,7 @@ class Pretrained(LanguageModel):
             self.use_compact_layout()
         if stage == "fit":
             self.new_token_ids()
-            self.train()  # Lightning warns about modules that it finds in eval mode
+            self.start_training()  # Lightning warns about modules that it finds in eval mode
             if self.idle_parameters() and not self._router_weight:
                 log.warning("This model has no router loss, or gives it no weight, so its experts are not balanced.")
             elif self._router_weight and not self._balance_windows:

@@ -200,7 +200,7 @@ class SpikeWhale(LanguageModel):
         sums, counts = [], []
         for ahead, projection in enumerate(self.mtp, 1):
             later = F.pad(targets, (0, ahead), value=IGNORE)[:, ahead:]
-            sums.append(self.score(hidden + projection(hidden), later).objective)
+            sums.append(self.score(hidden + projection(hidden), later, only_sum=True).objective)
             counts.append((later != IGNORE).sum())
         scored = torch.stack(counts)
         mean = (torch.stack(sums) / scored.clamp(min=1)).sum() / (scored > 0).sum().clamp(min=1)

@@ -10,11 +10,17 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lm_lightning import storage
-from lm_lightning.errors import UserError
+from lm_lightning.errors import UserError, require
+from lm_lightning.models import LanguageModel
 from lm_lightning.training.callbacks.loop_state import is_ending, step_has_ended, validates_after
 from lm_lightning.training.loggers import run_loggers
 from lm_lightning.training.ranks import Ranks
 from lm_lightning.training.run.folder import RunFolder
+
+
+def monitored(model: LanguageModel) -> str:
+    """The name of the metric that chooses best.ckpt."""
+    return model.objective.monitor or ("val/bpb" if "val/bpb" in model.results else "val/loss")
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -69,8 +75,11 @@ class Checkpoints(Checkpoint):
     def on_validation_end(self, trainer: L.Trainer, model: Any) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        score = model.results.get("val/bpb", model.results["val/loss"])
-        if is_best := score < self.best_score:
+        name = monitored(model)
+        known = ", ".join(key for key in model.results if key.startswith("val/") and "/position/" not in key)
+        require(name in model.results, f"the objective's monitor is {name}, and validation reports only {known}")
+        score, sign = model.results[name], -1 if model.objective.higher_is_better else 1
+        if is_best := sign * score < (math.inf if self.best_step is None else sign * self.best_score):
             self.best_score, self.best_step = score, trainer.global_step
         self._write(trainer, is_best)
 

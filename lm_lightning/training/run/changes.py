@@ -10,7 +10,7 @@ from lm_lightning.optim import OptimSettings
 from lm_lightning.training.run.folder import ANOTHER
 from lm_lightning.training.run.resume import Start
 
-FIXED = ("seed_everything", "model", "data", "optimizer", "lr_scheduler")
+FIXED = ("seed_everything", "model", "data", "objective", "optimizer", "lr_scheduler")
 FIXED_IN_TRAINER = ("precision", "gradient_clip_val", "gradient_clip_algorithm")
 FREE_IN_MODEL = ("compile", "activation_checkpointing")
 FREE_IN_A_BRANCH = {f"model.optim.{name}" for name in asdict(OptimSettings()) if name != "name"}
@@ -22,6 +22,8 @@ def require_same_run(start: Start, config: dict[str, Any], model_class: type, co
     defaults = _defaults(model_class, "model") | _defaults(corpus_class, "data")
     defaults |= _defaults(OptimSettings, "model.optim")
     # An option that the stored config lacks is newer than the run, which therefore ran with its default.
+    if "objective" not in start.run["config"]:
+        defaults["objective.class_path"] = "lm_lightning.objectives.NextToken"
     before, now = defaults | _fixed_options(start.run["config"]), _fixed_options(config)
     if now["trainer.precision"] and not before["trainer.precision"]:  # a flag may name what the default chose
         before["trainer.precision"] = start.run.get("precision", "32-true")
