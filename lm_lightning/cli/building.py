@@ -201,6 +201,8 @@ def _inherit_architecture(config: Namespace, description: dict[str, Any], typed:
     )
     cls.trust(arguments)
     saved = description["settings"]
+    if saved.get("lora") and "model.lora.base" in typed and arguments["lora"]["base"] != saved["lora"]["base"]:
+        raise UserError(f"{arguments['init_from']} stores its base as it was trained: leave out --model.lora.base")
     names = [name for name in arguments if name in saved and name not in NOT_ARCHITECTURE]
     names = [name for name in names if name != "lora" or saved[name]]  # plain weights can be given adapters
     typed = {".".join(flag.split(".")[:2]) for flag in typed}

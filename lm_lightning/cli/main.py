@@ -145,9 +145,9 @@ class ScoreCLI(CLI):
         else:
             _follow_rules_of_run(corpus, state.find(saved))
         corpus.adopt(model.tokenizer, model.seq_len)
-        model.check_window(corpus.seq_len)
         split: Any = "test" if self.command == "test" else "validation"
         corpus.check(self.command)
+        model.check_window(corpus.seq_len)
         return model, corpus, check_held_out(corpus, split, state.trained_text(saved), allow=config.allow_trained_text)
 
 

@@ -1,5 +1,6 @@
 """The conversations of a `Chat` corpus: read, split, tokenised, and kept in the cache as one file."""
 
+import hashlib
 import io
 import json
 import shutil
@@ -7,7 +8,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,7 +27,7 @@ from lm_lightning.errors import UserError
 from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Unfit, message_text
 from lm_lightning.tokenization.chat.examples import TooLong, encode
 
-VERSION = 3
+VERSION = 4
 """Part of the cache key. Increase it when the same files and settings would give another result."""
 SPLITS = ("train", "validation", "test")
 ARRAYS = ("ids", "is_scored", "lengths")
@@ -81,6 +82,7 @@ class Prepared:
     notes: Records  # the conversations that are used, but not quite as the file has them
     columns: ColumnUse
     has_several_files: bool
+    digest: str  # of the training sequences, and of the validation sequences as the files have them
 
 
 def prepare(files: Collection, columns: Columns, template: ChatTemplate, limits: Limits) -> Prepared:
@@ -112,7 +114,8 @@ def _build(files: Collection, columns: Columns, template: ChatTemplate, limits: 
         held_out = [row for row in rows["train"] if row.key < limits.held_out_below]
         rows["validation"] = sorted(held_out, key=lambda row: row.key)
     elif is_carved:
-        rows["validation"] = dialogues.carve(rows["train"], limits.val_bytes or HELD_OUT_BYTES)
+        rows["validation"] = _carve(rows["train"], template, limits)
+    as_read = [replace(row) for row in rows["validation"]]
     given = rows["test"] if is_carved else rows["validation"] + rows["test"]
     _keep_apart(rows, given, left_out["train"], notes)
 
@@ -122,7 +125,32 @@ def _build(files: Collection, columns: Columns, template: ChatTemplate, limits: 
         kept = dialogues.within(whole, limits.val_bytes) if is_capped and limits.val_bytes else whole
         splits[split] = _tokenise(kept, template, limits.seq_len, left_out[split], notes)
         splits[split].is_partial = len(kept) < len(whole)
-    return Prepared(splits, notes, use, sum(map(len, files.files.values())) > 1)
+        if split == "validation":
+            is_masked = any(row.conversation != own.conversation for row, own in zip(kept, as_read, strict=False))
+            unmasked = splits[split]
+            if is_masked:
+                unmasked = _tokenise(as_read[: len(kept)], template, limits.seq_len, _records(), _records())
+    return Prepared(splits, notes, use, sum(map(len, files.files.values())) > 1, _digest(splits["train"], unmasked))
+
+
+def _carve(rows: list[Row], template: ChatTemplate, limits: Limits) -> list[Row]:
+    """Choose the validation rows. If none of them can be used, choose again among the rows that can."""
+
+    def is_usable(row: Row) -> bool:
+        with suppress(UserError):
+            return bool(encode(template, row.conversation, limits.seq_len))
+        return False
+
+    most_bytes = limits.val_bytes or HELD_OUT_BYTES
+    chosen = dialogues.carve(rows, most_bytes)
+    if any(map(is_usable, chosen)):
+        return chosen
+    return dialogues.carve(list(filter(is_usable, rows)), most_bytes) or chosen
+
+
+def _digest(*parts: Tokenised) -> str:
+    arrays = (getattr(part, name) for part in parts for name in ARRAYS)
+    return hashlib.sha256(b"".join(hashlib.sha256(array.data).digest() for array in arrays)).hexdigest()[:32]
 
 
 def _records() -> Records:
@@ -210,6 +238,7 @@ def _dump(prepared: Prepared) -> bytes:
         "notes": prepared.notes,
         "columns": [sorted(prepared.columns.read), sorted(prepared.columns.ignored)],
         "has_several_files": prepared.has_several_files,
+        "digest": prepared.digest,
     }
     for name, split in prepared.splits.items():
         arrays |= {f"{name}.{array}": getattr(split, array) for array in ARRAYS}
@@ -225,4 +254,5 @@ def _load(path: Path) -> Prepared:
         splits = {
             name: Tokenised(**{each: file[f"{name}.{each}"] for each in ARRAYS}, **facts[name]) for name in SPLITS
         }
-    return Prepared(splits, facts["notes"], ColumnUse(*map(set, facts["columns"])), facts["has_several_files"])
+    columns = ColumnUse(*map(set, facts["columns"]))
+    return Prepared(splits, facts["notes"], columns, facts["has_several_files"], facts["digest"])

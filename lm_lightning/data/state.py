@@ -93,6 +93,9 @@ def trained_text(checkpoint: dict[str, Any]) -> TrainedText:
     arguments = checkpoint.get(storage.RUN, {}).get("config", {}).get("model", {}).get("init_args")
     is_fresh = arguments is not None and not (arguments.get("init_from") or arguments.get("name"))
     trained = TrainedText(complete=is_fresh and bool(text_sources(state)))
+    if keys := state.get("chat", {}).get("trained"):  # the 4,096 smallest keys of its conversations
+        sketch = np.array(keys, np.uint64)
+        trained += TrainedText(questions=[sketch if len(keys) == 4096 else np.append(sketch, fingerprints.END)])
     for source in text_sources(state):
         if "trained" in source:
             sketch = decode(source["trained"]["fingerprints"])

@@ -97,6 +97,10 @@ class LanguageModel(L.LightningModule):
         lora: LoraSettings | None = None,
     ) -> None:
         super().__init__()
+        require(
+            not any("objective" in vars(cls) for cls in type(self).__mro__),
+            f"{type(self).__name__} defines `objective`, which would never be called: see docs/objectives.md",
+        )
         require_positive(vocab_size=vocab_size, seq_len=seq_len)
         self.save_hyperparameters(logger=False)
         self.vocab_size = vocab_size

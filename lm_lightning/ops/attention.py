@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 BLOCK = 128  # queries in a block
 TILE = 64  # keys in a tile
 KEPT_TILES = 4  # a block with more recomputes its probabilities in the backward pass, so that memory stays linear
+LARGEST_SCORE = 16  # up to here, bfloat16 rounds a score by at most 0.03. Pythia's scores reach the thousands
 
 
 class Block(NamedTuple):
@@ -50,9 +51,20 @@ def block_attention(
 
     def attend(query: Tensor, block: Block) -> Tensor:
         key, value = (torch.cat([tiles[n] for n in block.tiles], 2) for tiles in (keys, values))
-        scores = query.flatten(2, 3) @ key.mT
-        # Adding a constant changes no gradient, so autograd need not see it.
-        scores.detach().unflatten(2, query.shape[2:4])[..., -block.bias.shape[1] :].add_(block.bias[:, None])
+        rows = query.flatten(2, 3)
+
+        def masked(scores: Tensor) -> Tensor:
+            # Adding a constant changes no gradient, so autograd need not see it.
+            scores.detach().unflatten(2, query.shape[2:4])[..., -block.bias.shape[1] :].add_(block.bias[:, None])
+            return scores
+
+        scores = masked(rows @ key.mT)
+        if scores.dtype != torch.float32:
+            top = scores.detach().amax(-1, keepdim=True)
+            if top.abs().max() > LARGEST_SCORE:
+                # The matmul sums in float32. So subtracting the top score inside it keeps the differences exact.
+                centred = torch.baddbmm(-top.flatten(0, 1), rows.flatten(0, 1), key.flatten(0, 1).mT)
+                scores = masked(centred.view_as(scores))
         y = F.dropout(scores.softmax(-1), dropout) @ value
         return y.unflatten(2, query.shape[2:4]).transpose(1, 2)
 

@@ -294,3 +294,20 @@ def test_generate_writes_its_texts_but_gives_no_exact_match_on_the_training_file
     assert "No exact match" in said and "Exact match:" not in said and len(Path("out").read_text().splitlines()) == 20
     assert "Exact match: 0 of 20 (0.0%). This is not a held-out score" in generate(seen, *ALLOW)
     assert "Exact match: 0 of 5 (0.0%)\n" in generate(unseen)
+
+
+def test_exchanges_that_are_repeated_under_many_system_prompts_count_as_trained():
+    pairs = [
+        [{"role": "user", "content": f"Lock {n}?"}, {"role": "assistant", "content": f"{n * 79}"}] for n in range(12)
+    ]
+    rows = [{"messages": [{"role": "system", "content": f"Be {name}."}, *pair]} for name in range(25) for pair in pairs]
+    corpus = chat(write("personas.jsonl", "\n".join(map(json.dumps, rows))))
+    with pytest.raises(UserError, match=REFUSED):
+        share(corpus, record(corpus))
+
+
+def test_a_stored_chat_run_recognises_its_questions():
+    trained = state.trained_text(storage.read_checkpoint(FORMATS / "run-2-lora"))
+    own = chat(str(FORMATS / "run-2-lora/colours.jsonl"))
+    assert trained.share_of_exchanges(own.exchanges("train")) == 1
+    assert trained.share_of_exchanges(own.exchanges("validation")) is None

@@ -103,6 +103,17 @@ def test_a_cache_file_of_version_1_is_built_again(tmp_path):
     assert list(chat(path, cache_dir=str(cache)).held_out_text()) == wanted
 
 
+@pytest.mark.parametrize("bad", ["", "x" * 500, "x " * 3000])
+def test_one_unusable_row_never_takes_the_place_of_the_validation_rows(tmp_path, bad):
+    rows = [exchange(f"q{n}", f"a{n}") for n in range(25)]
+    first = chat(write_rows(tmp_path / "a.jsonl", [{"messages": row} for row in rows]), val_bytes=1000)
+    ((question, _),) = first.exchanges("validation")
+    rows[int(question[1:])][1]["content"] = bad
+    corpus = chat(write_rows(tmp_path / "b.jsonl", [{"messages": row} for row in rows]), val_bytes=1000)
+    assert [len(corpus.conversations(split)) for split in ("train", "validation")] == [23, 1]
+    assert sum(corpus.conversations("train").left_out.values()) == 1
+
+
 def test_what_is_left_out_is_counted_and_nothing_is_cut(tmp_path):
     rows = [exchange(f"q{n}", "a") for n in range(20)] + [exchange(f"long{n}", "a" * 200) for n in range(3)]
     rows += [exchange("blank", " "), HELLO[:1], HELLO[1:]]

@@ -73,6 +73,16 @@ def test_the_window_shrinks_to_the_longest_conversation_and_the_run_resumes(tmp_
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
+def test_a_run_whose_window_shrank_to_fit_the_model_is_validated_in_that_window(tmp_path, base, colours, capsys):
+    run(*tune(tmp_path / "run", base, colours, "--data.seq_len", 2048, "--data.min_seq_len", 100, steps=1))
+    run("validate", "--ckpt_path", tmp_path / "run")
+    assert "window 100" in capsys.readouterr().out
+
+
+def test_a_timed_run_validates_on_the_way(base, colours):
+    assert plan(base, colours, "--max_seconds", "60")[0].val_every == 25
+
+
 def test_with_weight_averaging_the_frozen_weights_are_stored_once_and_unchanged(tmp_path, base, colours):
     averaging = json.dumps({"class_path": "EMAWeightAveraging", "init_args": {"decay": 0.7}})
     extra = ["--model.lora.base", "bfloat16", "--sample_tokens", 0, "--trainer.callbacks+", averaging]

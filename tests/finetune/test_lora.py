@@ -181,6 +181,11 @@ def test_a_stopped_run_resumes_exactly_and_writes_its_base_once(tmp_path, base, 
     assert all("lora_" in name for name in saved(tmp_path / "run")["state_dict"])
 
 
+def test_a_run_that_starts_from_adapters_cannot_store_their_base_in_another_way(tmp_path, base, colours, tuned):
+    with pytest.raises(UserError, match=r"leave out --model\.lora\.base"):
+        run(*tune(tmp_path / "run", base, colours, "--model.init_from", tuned, "--model.lora.base", "nf4"))
+
+
 def test_two_ranks_train_the_same_adapters(tmp_path, base, colours):
     exact, two = ["--trainer.precision", "32-true"], ["--data.batch_size", 1, "--config", "configs/trainer/ddp.yaml"]
     run(*tune(tmp_path / "one", base, colours, *exact))

@@ -61,6 +61,14 @@ def test_attention_in_bfloat16_has_the_values_and_gradients_of_torchs_in_float32
         assert (found - wanted).float().norm() <= 0.015 * wanted.float().norm() + 1e-6
 
 
+@pytest.mark.parametrize("shared", [6, 10, 60])
+def test_attention_in_bfloat16_is_not_spoilt_by_large_scores(shared):
+    q, k, v = torch.randn(3, 1, 256, 2, 64).bfloat16()
+    q[..., 0], k[..., 0] = 2 * shared, 2 * shared  # adds 18, 50 or 1,800 to every score
+    wanted = causal_attention(q.float(), k.float(), v.float())
+    assert (causal_attention(q, k, v) - wanted).norm() < 0.02 * wanted.norm()
+
+
 def test_attention_in_bfloat16_saves_memory_that_is_linear_in_time():
     def saved(time):
         sizes, x = [], torch.randn(1, time, 2, 8).bfloat16().requires_grad_()

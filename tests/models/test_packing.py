@@ -70,6 +70,14 @@ def test_the_compact_layout_gives_each_document_its_own_logits_and_gradients(ope
     assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
+def test_the_compact_layout_gives_way_to_a_sliding_window_that_is_shorter_than_the_batch():
+    config = TINY["Pretrained"]["config"] | {"model_type": "mistral", "sliding_window": 8}
+    model = lively("Pretrained", config=config, seq_len=8)
+    model.use_compact_layout()
+    assert model.is_compact
+    assert_no_leak(model)
+
+
 @pytest.mark.parametrize("is_packed", [True, False])
 def test_longrope_chooses_its_table_by_each_document_and_not_by_the_window(is_packed):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}

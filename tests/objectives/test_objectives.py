@@ -103,6 +103,15 @@ def test_a_frozen_part_stays_in_eval_mode_while_the_rest_trains(lora, was_loaded
     assert modes == [(True, False)]
 
 
+def test_a_method_named_objective_is_refused_and_not_ignored():
+    class Old(GPT):
+        def objective(self, inputs, targets):
+            raise AssertionError
+
+    with pytest.raises(UserError, match="never be called"):
+        Old(257, 16, width=8, layers=1, heads=2)
+
+
 def test_each_validation_loader_gets_a_score_of_its_own():
     model, loaders = lively("GPT"), [[(INPUTS[n : n + 1], TARGETS[n : n + 1])] for n in (0, 2)]
     trainer().validate(model, [torch.utils.data.DataLoader(each, None) for each in loaders], verbose=False)

@@ -1,6 +1,5 @@
 """A corpus of conversations, in which only the assistant is scored."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,7 +53,7 @@ class Chat(Corpus):
         cache_dir: Where tokens are kept. By default $LM_LIGHTNING_CACHE, else the user's cache folder.
         max_documents: Read only the first this many rows of the training files.
         val_bytes: The most text to hold out or score. If null, a split is scored whole, and at most 2 MB are held out.
-        min_seq_len: If set, training shortens the window to the longest conversation, but not below this many tokens.
+        min_seq_len: If set, the window shrinks to the longest conversation, but not below this many tokens.
     """
 
     FREE_ON_RESUME = Corpus.FREE_ON_RESUME | {"prompt_column", "response_column"}  # the tokens are compared instead
@@ -186,7 +185,7 @@ class Chat(Corpus):
     def check(self, stage: str) -> None:
         if stage == "fit":
             self.conversations("train")
-            self._shorten_window()
+        self._shorten_window()
         self.conversations("test" if stage == "test" else "validation")
 
     def _shorten_window(self) -> None:
@@ -294,15 +293,9 @@ class Chat(Corpus):
 
     # Resuming
 
-    def _identity(self) -> str:
-        """A digest of all that the training windows are made from, and of the validation conversations."""
-        parts = (self.prepared.splits[name] for name in ("train", "validation"))
-        arrays = (array for part in parts for array in (part.ids, part.is_scored, part.lengths))
-        return hashlib.sha256(b"".join(hashlib.sha256(array.data).digest() for array in arrays)).hexdigest()[:32]
-
     def state_dict(self) -> dict[str, Any]:
         own = {
-            "digest": self._identity(),
+            "digest": self.prepared.digest,
             "pack": self.pack,
             "commit": self.files.version if self.files.streamed else None,
             "today": self._today.isoformat(),
@@ -325,7 +318,7 @@ class Chat(Corpus):
             return
         super().load_state_dict(state_dict)
         require(
-            (state_dict["chat"]["digest"], state_dict["chat"]["pack"]) == (self._identity(), self.pack),
+            (state_dict["chat"]["digest"], state_dict["chat"]["pack"]) == (self.prepared.digest, self.pack),
             f"The conversations of {self.files.where}, their template or their packing have changed: restore them "
             "to resume, or start from these weights with --model.init_from CKPT and another --run_dir",
         )

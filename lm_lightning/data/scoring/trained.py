@@ -1,6 +1,8 @@
 """The record of the text that a model's weights were trained on, and the share of other text that is in it."""
 
 import base64
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -32,12 +34,16 @@ class TrainedText:
     chats: Sequence[Hashes] = ()  # sketches of conversations
     complete: bool = True  # whether the sketches stand for all of the text
     unread: Sequence[dict[str, str]] = ()  # the sources that they do not stand for: see `state.trained_text`
+    questions: Sequence[Hashes] = ()  # sketches of `_question_keys`, from checkpoints that recorded nothing else
 
     @classmethod
     def of_exchanges(cls, trained: Iterable[Exchange], held_out: Iterable[Exchange]) -> Self:
         """A stock exchange, such as thanks and a farewell, is on both sides of any split. It is not recorded."""
         counts = Counter(trained)
+        held_out = set(held_out)
         stock = {each for each in held_out if counts[each] >= STOCK_COUNT}
+        if 2 * len(stock) > len(held_out):  # these are the file's substance, repeated under several system prompts
+            stock = set()
         exchanges = [each for each in counts if each not in stock]
         sketch = fingerprints.END
         for start in range(0, len(exchanges), 256):
@@ -51,7 +57,8 @@ class TrainedText:
     def __add__(self, later: "TrainedText") -> "TrainedText":
         unread = [each for each in self.unread if each not in later.unread] + list(later.unread)
         texts, chats = _bounded([*self.texts, *later.texts]), _bounded([*self.chats, *later.chats])
-        return TrainedText(texts, chats, self.complete and later.complete, unread[-MOST_UNREAD:])
+        questions = _bounded([*self.questions, *later.questions])
+        return TrainedText(texts, chats, self.complete and later.complete, unread[-MOST_UNREAD:], questions)
 
     def share_of_documents(self, documents: Iterable[str]) -> float | None:
         """The share of running text that was trained on. A passage or line that several documents have is left out."""
@@ -76,7 +83,8 @@ class TrainedText:
         answers = [squeeze(before)[1 - fingerprints.WIDTH :] + squeeze(answer) for before, answer in distinct]
         in_text = max(share_in(asked_once, self.texts), share_in(of_passages(answers, skip_shared=True), self.texts))
         weights = [1 + len(answer) // fingerprints.WIDTH for _, answer in distinct]
-        return self._share(np.repeat(_whole_exchanges(distinct), weights), at_least=in_text)
+        as_questions = share_in(_question_keys(distinct), self.questions) if self.questions else 0
+        return self._share(np.repeat(_whole_exchanges(distinct), weights), at_least=max(in_text, as_questions))
 
     def _share(self, hashes: Hashes, at_least: float) -> float | None:
         """None if little was found, and the record cannot show that there is no more."""
@@ -87,13 +95,14 @@ class TrainedText:
         return share if is_known or share > NOTABLE_SHARE else None
 
     def dump(self) -> dict[str, Any]:
-        texts, chats = [encode(each) for each in self.texts], [encode(each) for each in self.chats]
-        return {"texts": texts, "chats": chats, "complete": self.complete, "unread": list(self.unread)}
+        sketches = {"texts": self.texts, "chats": self.chats, "questions": self.questions}
+        encoded = {name: [encode(each) for each in kind] for name, kind in sketches.items()}
+        return encoded | {"complete": self.complete, "unread": list(self.unread)}
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> Self:
-        texts, chats = [decode(each) for each in saved["texts"]], [decode(each) for each in saved["chats"]]
-        return cls(texts, chats, saved["complete"], saved["unread"])
+        texts, chats, questions = ([decode(each) for each in saved[name]] for name in ("texts", "chats", "questions"))
+        return cls(texts, chats, saved["complete"], saved["unread"], questions)
 
 
 UNKNOWN = TrainedText(complete=False)
@@ -109,6 +118,12 @@ def decode(text: str) -> Hashes:
 
 def _whole_exchanges(exchanges: Iterable[Exchange]) -> Hashes:
     return of_wholes(squeeze(before + answer) for before, answer in exchanges)
+
+
+def _question_keys(exchanges: Iterable[Exchange]) -> Hashes:
+    """The `Row.key` of a conversation that has only this one question."""
+    texts = (json.dumps([before.casefold().split()]).encode() for before, _ in exchanges)
+    return np.array([int.from_bytes(hashlib.sha256(text).digest()[:7], "big") for text in texts], np.uint64)
 
 
 def _bounded(sketches: list[Hashes]) -> list[Hashes]:

@@ -200,10 +200,9 @@ class Pretrained(LanguageModel):
         return bool((packed - apart).float().norm() < rounding * apart.float().norm())
 
     def use_compact_layout(self) -> None:
-        """Switch to the attention in `compact`, if the model has plain full attention and gives the same states."""
+        """Switch to the attention in `compact`, if the model has plain attention and gives the same states."""
         config, text = self.network.config, self.network.config.get_text_config()
-        spans = [getattr(text, name, None) or self.seq_len for name in ("sliding_window", "attention_chunk_size")]
-        is_plain = config._attn_implementation == "sdpa" and min(spans) >= self.seq_len and text is config
+        is_plain = config._attn_implementation == "sdpa" and text is config
         if self.separates_documents and is_plain and self._router_weight is None:
             compact.register()
             is_training, config._attn_implementation, self.is_compact = self.network.training, compact.NAME, True
@@ -211,6 +210,11 @@ class Pretrained(LanguageModel):
             if not self._can_pack():
                 config._attn_implementation, self.is_compact = "sdpa", False
             self.network.train(is_training)
+
+    def _attends_to_all(self, length: int) -> bool:
+        """False if a sliding window hides some earlier tokens at this length. The compact layout has no such window."""
+        spans = [getattr(self.network.config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+        return all(length <= span for span in spans if span)
 
     def _switches_rotary_table(self, length: int) -> bool:
         """LongRoPE uses another table for a whole batch as soon as one position passes the original context."""
@@ -240,7 +244,7 @@ class Pretrained(LanguageModel):
         """Return the head's input. If the head cannot be separated from the rest, return the logits."""
         options: dict[str, Any] = {"use_cache": cache is not None, "return_dict": True}
         layout = None
-        if documents is not None and self.is_compact and ids.is_cpu:
+        if documents is not None and self.is_compact and ids.is_cpu and self._attends_to_all(ids.shape[1]):
             options["layout"] = layout = compact.Layout.of(ids, documents, matmul_dtype(next(self.parameters())))
             ids, options["position_ids"] = layout.ids, layout.positions
         elif documents is not None:

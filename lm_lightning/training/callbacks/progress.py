@@ -60,7 +60,9 @@ class Progress(ProgressBar):
         self._scoring = self._bar(desc="scoring", total=sum(batches), unit="batch")
         self._printed_at["scoring"] = time.monotonic()
 
-    def on_validation_batch_end(self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:  # type: ignore[override]
+    def on_validation_batch_end(
+        self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         assert self._scoring is not None
         self._scoring.update()
         if self.enabled and not self.is_terminal and self._is_time_to_print("scoring"):

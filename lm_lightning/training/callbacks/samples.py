@@ -35,7 +35,9 @@ class Samples(L.Callback):
         self.latest: tuple[str, str] | None = None  # the prompt, and the text that follows it
         self.transcript: str | None = None  # for conversations, in place of `latest`
 
-    def on_validation_batch_end(self, trainer: Any, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:  # type: ignore[override]
+    def on_validation_batch_end(
+        self, trainer: Any, model: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         """Sample after the last batch, while a callback such as `WeightAveraging` still has its weights in place."""
         if trainer.sanity_checking or batch_idx + 1 != sum(trainer.num_val_batches):
             return

@@ -12,6 +12,7 @@ from lm_lightning.training.run.settings import RunSettings
 log = logging.getLogger(__name__)
 
 ENDLESS = 2**31  # the steps of a run that only the clock ends
+TIMED_STEPS = 100  # for such a run, a fractional `val_every` is a share of this many steps
 
 # Lightning counts these options in epochs or micro-batches. The corpus has no epochs, so the plan converts them.
 PLANNED = {"max_steps", "min_steps", "max_epochs", "min_epochs", "val_check_interval", "check_val_every_n_epoch"}
@@ -95,7 +96,8 @@ def make_plan(
     plan.min_steps = max(trainer["min_steps"] or 0, step_at(epoch_tokens("min_epochs")) if trainer["min_epochs"] else 0)
 
     if every := settings.val_every:
-        plan.val_every = math.ceil(every * plan.steps if every < 1 else every)
+        length = plan.steps if plan.steps < ENDLESS else TIMED_STEPS
+        plan.val_every = math.ceil(every * length if every < 1 else every)
     interval = trainer["val_check_interval"]
     if isinstance(interval, int):
         require(
