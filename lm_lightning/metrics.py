@@ -21,7 +21,7 @@ class Loss(NamedTuple):
     """What an objective returns for a micro-batch. A step minimises the sum of `total` over the sum of `count`."""
 
     total: Tensor  # a sum, with its gradient
-    count: Tensor  # how many things it is a sum over, such as scored tokens or pairs
+    count: Tensor  # type: ignore[assignment]  # how many things it is a sum over, such as scored tokens or pairs
     nats: Tensor  # (batch, time): each target's cross-entropy, for loss, PPL and BPB
     means: Mapping[str, Tensor] = {}  # other means over the same things, logged as train/NAME and val/NAME
 
@@ -124,16 +124,16 @@ def _sum_over_ranks(sums: Tensor) -> Tensor:
 
 
 Sums = dict[str, Tensor]
-"""TEXT holds the four sums of `_terms`, and SIZES the scored tokens and the objective's count. Other keys hold means,
-such as auxiliary losses, multiplied by that count."""
+"""TEXT holds the four sums of `_terms`, and SIZES the scored tokens, the objective's count, and the weight of the loss.
+Other keys hold means, such as auxiliary losses, multiplied by that count."""
 TEXT, SIZES = "", "/"
 
 
-def training_sums(loss: Loss, batch: Batch) -> Sums:
+def training_sums(loss: Loss, batch: Batch, divisor: int = 1) -> Sums:
     """The sums of one micro-batch."""
     text = _terms(loss.nats, batch).sum((1, 2))
     count = loss.count.to(text.device).double().view(1)
-    return {TEXT: text, SIZES: torch.cat([text[1:2], count])} | _weighted(loss.means, count)
+    return {TEXT: text, SIZES: torch.cat([text[1:2], count, count / divisor])} | _weighted(loss.means, count)
 
 
 def count_step(counts: Tensor, recent: Sums, step: Sums, grad_norm: Tensor) -> tuple[Tensor, Sums, Tensor, Tensor]:
@@ -161,7 +161,7 @@ class TrainTotals:
         self.divisor = 0  # a constant, by which each micro-batch's count is divided to give its weight
         self.latest: dict[str, Any] = {}  # the last step's rate and gradient norm
         self._targets: Tensor | None = None  # of the micro-batch in progress
-        self._count: Tensor | None = None  # the objective's count in that micro-batch
+        self._weight: Tensor | None = None  # of that micro-batch's loss
 
     tokens = property(lambda self: self.counts[0])
     skipped = property(lambda self: self.counts[1])
@@ -173,22 +173,22 @@ class TrainTotals:
         return TEXT in self.recent
 
     def start_micro_batch(self, targets: Tensor | None) -> None:
-        self._targets, self._count = targets, None
+        self._targets, self._weight = targets, None
 
     def add(self, sums: Sums) -> None:
         """Add a micro-batch. The sums are copied, because a CUDA graph reuses their memory."""
-        self._count = sums[SIZES][1] + (0 if self._count is None else self._count)
         copies = dict(zip(sums, torch._foreach_mul(list(sums.values()), 1), strict=True))
+        self._weight = copies[SIZES][2] if self._weight is None else self._weight + copies[SIZES][2]
         if known := [name for name in sums if name in self.step]:
-            torch._foreach_add_([copies[name] for name in known], [self.step[name] for name in known])
-        self.step |= copies
+            torch._foreach_add_([self.step[name] for name in known], [copies[name] for name in known])
+        self.step = copies | self.step
 
     def end_micro_batch(self) -> Tensor | None:
         """Return the weight of the micro-batch's mean loss. If `add` was not called, only count its tokens."""
-        weight = None if self._count is None else self._count / self.divisor
+        weight = self._weight
         if weight is None and self._targets is not None:
             tokens = (self._targets != IGNORE).sum()
-            self.add({SIZES: tokens.to(sum_device(tokens.device)).double().repeat(2)})
+            self.add({SIZES: tokens.to(sum_device(tokens.device)).double().repeat(3)})
         self.start_micro_batch(None)
         return weight
 
@@ -235,5 +235,5 @@ class TrainTotals:
         for name, sums in state["recent"].items():
             totals.recent[name] = torch.tensor(sums, dtype=torch.float64, device=sum_device(device))
         if totals.has_loss:  # a state from before objectives counted only tokens
-            totals.recent.setdefault(SIZES, totals.recent[TEXT][[1, 1]])
+            totals.recent.setdefault(SIZES, totals.recent[TEXT][[1, 1, 1]])
         return totals

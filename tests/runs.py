@@ -16,6 +16,7 @@ import torch
 from lm_lightning import __main__ as entry
 
 ROOT = Path(__file__).parents[1]
+FLOAT32 = ["--trainer.precision", "32-true"]  # for runs that are compared closely, whatever this CPU's default is
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "dog", "ran", "über", "far", "and", "wide", "\n", "世界", "slowly"]
 
 

@@ -9,7 +9,7 @@ import torch
 from lm_lightning import UserError, load
 from lm_lightning.cli import building, options
 from lm_lightning.training.hardware import peak_flops
-from tests.runs import ROOT, Job, column, result, rows, run, saved, tiny
+from tests.runs import FLOAT32, ROOT, Job, column, result, rows, run, saved, tiny
 
 RUN_CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if "\nmodel:" in "\n" + path.read_text())
 KEYS = "train/loss train/ppl train/bpb train/tokens val/loss val/ppl val/bpb val/tokens val/bytes lr grad_norm"
@@ -19,7 +19,7 @@ KEYS += " perf/tokens_per_s perf/train_seconds perf/data_wait"
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, story):
     run_dir = tmp_path_factory.mktemp("trained")
-    run(*tiny(run_dir, story))
+    run(*tiny(run_dir, story, *FLOAT32))
     return run_dir / "checkpoints/last.ckpt"
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lm_lightning.batch import IGNORE
-from lm_lightning.metrics import TextMetrics, training_sums
+from lm_lightning.metrics import Loss, TextMetrics, training_sums
 
 
 def test_every_number_is_a_ratio_of_sums():
@@ -31,4 +31,4 @@ def test_the_bytes_of_a_target_that_is_not_scored_do_not_count():
     metrics = TextMetrics()
     metrics.update(nats, batch)
     assert metrics.compute()["bpb"] == pytest.approx(3 / 2 / math.log(2))
-    assert training_sums(nats, batch, {})[""].tolist() == [3, 1, 3, 2]
+    assert training_sums(Loss(nats.sum(), torch.tensor(1), nats), batch)[""].tolist() == [3, 1, 3, 2]

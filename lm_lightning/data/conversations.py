@@ -90,7 +90,7 @@ def prepare(files: Collection, columns: Columns, template: ChatTemplate, limits:
     tokens = [template.tokenizer.fingerprint, template.dated_source, template.specials, template.reserved]
     key = digest(VERSION, files.key, columns, tokens, asdict(limits))
     with files.cache.locked("chats", key):
-        with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+        with suppress(OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile):
             return _load(files.cache.path("chats", key))
         prepared = _build(files, columns, template, limits)
         with files.cache.writing("chats", key) as write:

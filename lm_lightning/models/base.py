@@ -21,6 +21,7 @@ from lm_lightning.models.acceleration import Acceleration
 from lm_lightning.models.cache import Cache
 from lm_lightning.models.lora import Adapters, LoraSettings, adapt
 from lm_lightning.ops.loss import Score
+from lm_lightning.ops.modes import has_bfloat16
 from lm_lightning.optim.build import build_optimizer
 from lm_lightning.optim.gradients import scale_and_clip, skip_if
 from lm_lightning.optim.muon import Muon, muon_update
@@ -365,14 +366,14 @@ class LanguageModel(L.LightningModule):
         """Return the micro-batch's mean loss. A subclass may add terms to it."""
         batch = as_batch(batch)
         self.totals.divisor = self.totals.divisor or self.trainer.strategy.broadcast(batch["targets"].numel())
-        loss, sums = self.acceleration.loss(type(self)._micro_batch, self, batch)
+        loss, sums = self.acceleration.loss(type(self)._micro_batch, self, batch, self.totals.divisor)
         self.totals.add(sums)
         return loss
 
-    def _micro_batch(self, batch: Batch) -> tuple[Tensor, Sums]:
+    def _micro_batch(self, batch: Batch, divisor: int) -> tuple[Tensor, Sums]:
         """The part of `training_step` that is compiled."""
         loss = self.training_loss(batch)
-        return loss.total / torch.where(loss.count > 0, loss.count, 1), training_sums(loss, batch)
+        return loss.total / torch.where(loss.count > 0, loss.count, 1), training_sums(loss, batch, divisor)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Weigh the micro-batch's mean loss by its count, so that every token or pair of a step counts the same.
@@ -382,7 +383,7 @@ class LanguageModel(L.LightningModule):
         """
         weight = self.totals.end_micro_batch()
         if weight is not None and self.automatic_optimization:
-            loss = loss * weight.to(loss)
+            kwargs["gradient"] = weight.view_as(loss)
         with self.acceleration.accumulating(self):
             super().backward(loss, *args, **kwargs)
 
@@ -407,7 +408,8 @@ class LanguageModel(L.LightningModule):
         if not self._scales_loss:  # a loss scaler skips the step by itself
             skip_if(failed, optimizer)  # the ranks agree, because their gradients are equal
         if isinstance(optimizer, Muon):
-            optimizer.allows_bfloat16 = self.device.type == "cuda" or trainer.precision.startswith("bf16")
+            may_round = self.device.type == "cuda" or trainer.precision.startswith("bf16")
+            optimizer.dtype = torch.bfloat16 if may_round and has_bfloat16(self.device.type) else torch.float32
             optimizer.in_shares = trainer.world_size > 1
             optimizer.update = fast(muon_update, "Muon", tolerance=0.5)  # its iteration magnifies bfloat16 rounding
 

@@ -9,7 +9,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm_lightning.ops.modes import has_bfloat16
 from lm_lightning.optim.gradients import local, shard_like, whole_like
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -100,7 +99,7 @@ class Muon(torch.optim.AdamW):
 
     update: Callable[..., None] = staticmethod(muon_update)  # a model that is compiled sets a compiled form
     in_shares = False  # set when all ranks have the same gradients, and can therefore divide the work
-    allows_bfloat16 = False  # for the iteration; set on a GPU, and on a CPU when the model trains in bfloat16
+    dtype = torch.float32  # of the iteration; the model sets bfloat16 where that is faster
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -123,9 +122,8 @@ class Muon(torch.optim.AdamW):
         # A fused optimiser skips its step when the tensor `found_inf` is 1, which needs no sync with the host.
         failed = self.found_inf if hasattr(self, "found_inf") else torch.zeros((), device=device)
         decays = bool(group["weight_decay"])
-        dtype = torch.bfloat16 if self.allows_bfloat16 and has_bfloat16(device.type) else torch.float32
         with torch.autocast(device.type, enabled=False):
-            self.update(stacks, rates.to(device, non_blocking=True), failed, decays, self.in_shares, dtype)
+            self.update(stacks, rates.to(device, non_blocking=True), failed, decays, self.in_shares, self.dtype)
 
     def _stacks(self, group: dict[str, Any]) -> list[Stack]:
         by_shape = defaultdict(list)

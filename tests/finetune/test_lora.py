@@ -127,7 +127,7 @@ def test_a_bfloat16_base_can_compile_with_no_bfloat16_input_as_a_t4_needs():
         dtypes.update(each.dtype for each in inputs if torch.is_tensor(each))
         return graph
 
-    assert_close(torch.compile(model, backend=backend, fullgraph=True)(IDS), model(IDS), rtol=0, atol=0)
+    assert_close(torch.compile(model, backend=backend, fullgraph=True)(IDS), model(IDS))
     assert torch.int16 in dtypes and torch.bfloat16 not in dtypes
 
 

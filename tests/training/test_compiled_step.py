@@ -133,9 +133,10 @@ def test_a_graph_break_that_was_asked_for_compiles_in_pieces(compiler, long_run,
 )
 def test_a_compiler_that_miscomputes_is_caught_and_leaves_no_trace(compiler, caplog, function, line):
     def spoil(name, outputs):
-        is_backward = any(x is not None and x.shape == (257, TINY["GPT"]["width"]) for x in outputs[-1:])
+        tables = [x for x in outputs if torch.is_tensor(x) and x.shape == (257, TINY["GPT"]["width"])]
+        is_backward = len(tables) == 2  # the gradients of the embedding and the head
         if name == function and (is_backward or name != "_micro_batch"):
-            outputs[-1].mul_(2)
+            (tables if is_backward and name == "_micro_batch" else outputs)[-1].mul_(2)
 
     compiler.spoil = spoil
     model = fit(cls=Counting, compile=True, steps=2)

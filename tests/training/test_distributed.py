@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from lm_lightning import UserError, load
-from tests.runs import ROOT, Job, assert_same_run, column, free_port, result, run, saved, tiny
+from tests.runs import FLOAT32, ROOT, Job, assert_same_run, column, free_port, result, run, saved, tiny
 from tests.training.faults import plant
 
 DDP, FSDP = ["--config", "configs/trainer/ddp.yaml"], ["--config", "configs/trainer/fsdp.yaml"]
 
 
 def watched(run_dir, story, *extra):
-    return tiny(run_dir, story, *plant("Windows", path=f"{run_dir}.windows"), *extra)
+    return tiny(run_dir, story, *plant("Windows", path=f"{run_dir}.windows"), *FLOAT32, *extra)
 
 
 def windows(run_dir):
@@ -72,6 +72,7 @@ def test_a_run_moves_between_layouts_with_one_command(tmp_path, story, reference
 def test_a_sharded_run_resumes_exactly_and_its_checkpoint_works_in_one_process(tmp_path, story, capsys):
     extra = [
         *FSDP,
+        *FLOAT32,
         "--model.dropout",
         0.1,
         "--trainer.accumulate_grad_batches",

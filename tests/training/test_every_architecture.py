@@ -8,7 +8,7 @@ import torch
 from lm_lightning import load
 from lm_lightning.inference.generation import generate
 from tests.models.tiny import TINY
-from tests.runs import Job, assert_same_run, column, result, run
+from tests.runs import FLOAT32, Job, assert_same_run, column, result, run
 from tests.training.faults import plant
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -45,7 +45,7 @@ def losses(tmp_path_factory, story):
     def of(name):
         if name not in known:
             run_dir = tmp_path_factory.mktemp(name)
-            run(*fit(run_dir, story, name, *overlay("cpu")))
+            run(*fit(run_dir, story, name, *overlay("cpu"), *FLOAT32))
             known[name] = column(run_dir, "train/loss") + column(run_dir, "val/loss")
         return known[name]
 
@@ -59,7 +59,9 @@ def assert_follows(run_dir, wanted, tolerance):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_follow_one(tmp_path, story, losses, name, strategy):
-    arguments = fit(tmp_path / "run", story, name, *overlay(strategy), "--model.activation_checkpointing", "true")
+    arguments = fit(
+        tmp_path / "run", story, name, *overlay(strategy), *FLOAT32, "--model.activation_checkpointing", "true"
+    )
     assert_follows(Job(arguments, 2).finish(), losses(name), 1e-3)
     assert type(load(tmp_path / "run/checkpoints/last.ckpt")).__name__ == name
 

@@ -8,7 +8,7 @@ import torch
 
 from lm_lightning import UserError
 from tests.models.tiny import LLAMA
-from tests.runs import assert_same_run, column, result, rows, run, saved, tiny, write_corpus
+from tests.runs import FLOAT32, assert_same_run, column, result, rows, run, saved, tiny, write_corpus
 from tests.training.faults import plant
 
 STEADY = ["--model.optim.schedule", "constant", "--model.dropout", "0.1", "--save_every", "3"]
@@ -289,7 +289,7 @@ def test_a_run_that_max_time_stopped_stays_stopped(tmp_path, story, capsys):
 
 @pytest.mark.parametrize("step", [0, 4])
 def test_out_of_memory_halves_the_micro_batch_and_keeps_the_run(tmp_path, story, caplog, step):
-    counted = ["--trainer.limit_val_batches", 1, "--trainer.val_check_interval", 5]
+    counted = ["--trainer.limit_val_batches", 1, "--trainer.val_check_interval", 5, *FLOAT32]
     run(*tiny(tmp_path / "whole", story, *counted))
     run(*tiny(tmp_path / "run", story, *counted, *plant("SmallMemory", fits=1, step=step)))
     assert "micro-batches of 1, 4 to a step" in caplog.text

@@ -113,7 +113,8 @@ def test_weight_averaging_survives_a_signal_during_validation(tmp_path, story, r
     run(*tiny(tmp_path / "run", story, *averaging))
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert_same_weights(dict(saved(tmp_path / "run")["current_model_state"]), dict(saved(reference)["state_dict"]))
-    run("validate", "--ckpt_path", tmp_path / "run", "--output", tmp_path / "scores.json")
+    own = ["--trainer.precision", saved(reference)["lm_lightning_run"]["precision"]]
+    run("validate", "--ckpt_path", tmp_path / "run", *own, "--output", tmp_path / "scores.json")
     score = json.loads((tmp_path / "scores.json").read_text())["val/bpb"]
     assert score == pytest.approx(result(tmp_path / "run")["val/bpb"]) != result(reference)["val/bpb"]
 

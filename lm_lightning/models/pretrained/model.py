@@ -221,7 +221,7 @@ class Pretrained(LanguageModel):
         rope = getattr(self.network.config.get_text_config(), "rope_parameters", None) or {}
         return rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"]
 
-    def _mark_padding(self, batch: Any, *_: int) -> None:
+    def _mark_padding(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Where padding could switch the rotary table, mark all that follows a row's last target as padding."""
         is_unpacked = isinstance(batch, dict) and "targets" in batch and "documents" not in batch
         if is_unpacked and self._switches_rotary_table(batch["targets"].shape[1]):
@@ -230,7 +230,7 @@ class Pretrained(LanguageModel):
                 batch["documents"] = torch.where(targets_left > 0, 0, PADDING)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._mark_padding(batch)
+        self._mark_padding(batch, batch_idx)
         super().on_train_batch_start(batch, batch_idx)
 
     on_validation_batch_start = on_test_batch_start = _mark_padding
