@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks.runner import ROOT, finished, measure, megabytes, print_header, print_row, spread
 
-STEPS_PER_TURN = {"gclm": 10, "gpt": 10, "finetune": 1}
+STEPS_PER_TURN = {"gclm": 3, "gpt": 3, "finetune": 2}
 GSM8K = Path(os.environ.get("LM_LIGHTNING_TEST_DATA", ""), "data/finetune/gsm8k_train_head.jsonl")
 
 
@@ -15,12 +15,15 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="run configs; by default gclm, gpt and finetune")
     parser.add_argument("--against", type=Path, help="another checkout, such as a git worktree of an earlier commit")
+    parser.add_argument("--float32", action="store_true", help="also time this checkout in float32")
     parser.add_argument("--chats", type=Path, default=GSM8K, help="the conversations for finetune")
-    parser.add_argument("--repeats", type=int, default=5, help="timed turns of each")
+    parser.add_argument("--repeats", type=int, default=15, help="timed turns of each")
     options = parser.parse_args(argv)
     turns = argparse.Namespace(device="cpu", threads=None, repeats=options.repeats)
 
-    variants = {"default": (ROOT, []), "float32": (ROOT, ["--trainer.precision=32-true"])}
+    variants: dict[str, tuple[Path, list[str]]] = {"default": (ROOT, [])}
+    if options.float32:
+        variants["float32"] = (ROOT, ["--trainer.precision=32-true"])
     if options.against:
         variants[f"default of {options.against.name}"] = (options.against.resolve(), [])
     print_header("Config", "Run", "Precision", "Seconds a step", "Tokens/s", "The default's speed over it", "Peak MB")

@@ -76,10 +76,9 @@ def config_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
     result: dict[str, Any] = {}
     model = take_steps(job["flags"], timed_steps(job, device, result))
-    return result | {
-        "tokens": model.seq_len * model.trainer.datamodule.batch_size,
-        "precision": model.trainer.precision,
-    }
+    corpus = model.trainer.datamodule
+    window = len(corpus.conversations("train").ids) / corpus.train_windows if corpus.pack else corpus.seq_len
+    return result | {"tokens": window * corpus.batch_size, "precision": model.trainer.precision}  # without padding
 
 
 def generation(job: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from lm_lightning.errors import require, require_fraction, require_positive
 from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
 from lm_lightning.ops.conv import causal_conv, causal_fft_conv
-from lm_lightning.ops.recompute import recompute
 
 
 class LocalConv(nn.Module):
@@ -65,11 +64,10 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        x = x + self.dropout(self.local_conv(x, cache) if cache else recompute(self.local_conv, x))
+        x = x + self.dropout(self.local_conv(x, cache))
         if self.global_conv is not None:
             x = x + self.dropout(self.global_conv(x, cache))
-        inner = recompute(lambda h: self.up(self.norm(h)), x)
-        return x + self.dropout(recompute(lambda h: self.down(F.gelu(h)), inner))
+        return x + self.dropout(self.down(F.gelu(self.up(self.norm(x)))))
 
 
 class GCLM(LanguageModel):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 BLOCK = 128  # queries in a block
 TILE = 64  # keys in a tile
-KEPT_TILES = 4  # a block with more recomputes its probabilities in the backward pass, so that memory stays linear
+KEPT_TILES = 8  # a block with more recomputes its probabilities in the backward pass, so that memory stays linear
 LARGEST_SCORE = 16  # up to here, bfloat16 rounds a score by at most 0.03. Pythia's scores reach the thousands
 
 

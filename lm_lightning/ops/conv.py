@@ -4,10 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm_lightning.ops.modes import is_eager_cpu_training
-
-CPU_CHANNELS = 32  # transformed at once; with more, the FFT's large temporaries raise the process's peak memory
-
 
 def causal_conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     """Convolve each channel with its own short kernel. The last tap weighs the current position."""
@@ -29,17 +25,18 @@ def causal_fft_conv(x: Tensor, kernel: Tensor, fft_size: int) -> Tensor:
 
     fft_size must exceed the number of taps, and changes only the speed. Runs in float32: there is no bfloat16 FFT.
     """
-    if is_eager_cpu_training(x) and len(kernel) > CPU_CHANNELS:
-        groups = zip(x.split(CPU_CHANNELS, 2), kernel.split(CPU_CHANNELS), strict=True)
-        return torch.cat([causal_fft_conv(*group, fft_size) for group in groups], 2)
     time = x.shape[1]
     kernel = kernel[:, :time]  # later taps would meet only the zeros before the start
     overlap = kernel.shape[1] - 1
     size = min(fft_size, 1 << (time + overlap).bit_length())
     hop = size - overlap
     with torch.autocast(x.device.type, enabled=False):
+        spectrum = torch.fft.rfft(kernel.float(), size)
+        if time <= hop:  # one block, in which the zeros that pad the transform keep it from wrapping round
+            y = torch.fft.irfft(_multiply(torch.fft.rfft(x.float().mT, size), spectrum), size)
+            return y[..., :time].mT.to(x.dtype)
         blocks = F.pad(x.float().mT, (overlap, -time % hop)).unfold(2, size, hop)  # (batch, channels, blocks, size)
-        spectra = _multiply(torch.fft.rfft(blocks), torch.fft.rfft(kernel.float(), size)[:, None])
+        spectra = _multiply(torch.fft.rfft(blocks), spectrum[:, None])
         y = torch.fft.irfft(spectra, size)[..., overlap:]  # a block's first `overlap` outputs have wrapped round
     return y.flatten(2)[..., :time].mT.to(x.dtype)
 

@@ -49,7 +49,7 @@ def test_attention_in_cached_pieces_equals_the_formula(pieces, kv_heads):
     assert_close(torch.cat(found, 1), expected)
 
 
-@pytest.mark.parametrize("time", [1, 70, 128, 400])
+@pytest.mark.parametrize("time", [1, 70, 128, 600])
 @pytest.mark.parametrize("kv_heads", [2, 4])
 def test_attention_in_bfloat16_has_the_values_and_gradients_of_torchs_in_float32(time, kv_heads):
     inputs = [torch.randn(2, time, heads, 8).bfloat16().requires_grad_() for heads in (4, kv_heads, kv_heads)]
@@ -76,7 +76,7 @@ def test_attention_in_bfloat16_saves_memory_that_is_linear_in_time():
             causal_attention(x, x, x)
         return sum(sizes)
 
-    assert saved(2048) <= 4 * saved(512)
+    assert saved(4096) <= 4 * saved(1024)
 
 
 @pytest.mark.parametrize(

@@ -8,17 +8,11 @@ from torch.testing import assert_close
 
 from lm_lightning.checks.suite import randomised
 from lm_lightning.models import Cache
-from lm_lightning.ops import recompute
 from tests.models.losses import loss_of
 from tests.models.tiny import TINY, tiny
 
 IDS = torch.randint(257, (2, 9), generator=torch.Generator().manual_seed(0))
 pytestmark = pytest.mark.parametrize("name", [name for name in TINY if name != "Pretrained"])
-
-
-@pytest.fixture(autouse=True)
-def recompute_as_at_full_size(monkeypatch):
-    monkeypatch.setattr(recompute, "MIN_ELEMENTS", 0)
 
 
 def train(model):
@@ -72,13 +66,6 @@ def test_quantisation_replaces_every_linear_layer(name):
     assert not [module for module in quantised.modules() if isinstance(module, nn.Linear)]
     for run in (validate, decode):
         assert 0 < (run(quantised) - run(model)).abs().mean() < 0.1
-
-
-def test_recomputation_changes_no_gradient(name, monkeypatch):
-    model = randomised(tiny(name))
-    recomputed = torch.autograd.grad(train(model), list(model.parameters()))
-    monkeypatch.setattr(recompute, "MIN_ELEMENTS", float("inf"))
-    assert_close(recomputed, torch.autograd.grad(train(model), list(model.parameters())))
 
 
 def test_the_whole_objective_is_one_graph_with_the_same_gradients(name):

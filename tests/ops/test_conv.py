@@ -25,11 +25,6 @@ def test_fft_convolution_and_its_gradients_equal_the_direct_sum(time, taps, fft_
     assert_same(lambda x, kernel: causal_fft_conv(x, kernel, fft_size), time, taps)
 
 
-def test_channels_that_are_transformed_in_groups_give_the_same_result(monkeypatch):
-    monkeypatch.setattr("lm_lightning.ops.conv.CPU_CHANNELS", 2)
-    assert_same(lambda x, kernel: causal_fft_conv(x, kernel, 16), 18, 8)
-
-
 @pytest.mark.parametrize(("time", "taps"), [(1, 5), (3, 5), (33, 5), (9, 1)])
 def test_short_convolution_and_its_gradients_equal_the_direct_sum(time, taps):
     assert_same(lambda x, kernel: causal_conv(x, kernel.flip(1)), time, taps)

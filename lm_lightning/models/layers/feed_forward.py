@@ -3,8 +3,6 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_lightning.ops.recompute import recompute
-
 
 class FeedForward(nn.Module):
     """down(relu(up x)²). If `gated`, SwiGLU: down(silu(gate) * value), where `up` outputs the gate, then the value."""
@@ -16,9 +14,8 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.gated:
-            return recompute(lambda h: self.down(swiglu(h)), self.up(x))
-        return recompute(lambda h: self.down(h.square()), F.relu(self.up(x)))
+        h = self.up(x)
+        return self.down(swiglu(h) if self.gated else F.relu(h).square())
 
 
 def swiglu(x: Tensor) -> Tensor:
