@@ -43,12 +43,12 @@ import torch
 from lm_lightning.training import hardware
 hardware.configure_allocator()
 x, weight = torch.ones(2000, 256, dtype=torch.bfloat16), torch.ones(256, 256, dtype=torch.bfloat16)
-for rows in range(1100, 100, -1):
+for rows in range(1400, 100, -1):
     x[:rows] @ weight
     if rows in (800, 101):
         print(hardware.peak_memory(x.device))
 """
     env = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, env=env).stdout
-    after_300, after_1000 = map(int, printed.split())
-    assert after_1000 - after_300 < 30e6
+    after_600, after_1300 = map(int, printed.split())
+    assert after_1300 - after_600 < 30e6
