@@ -134,6 +134,7 @@ def test_init_from_takes_the_weights_sizes_and_tokenizer_and_resumes_without_the
     source.write_bytes(trained.read_bytes())
     arguments = ["fit", "--config", "configs/gclm.yaml", "--model.init_from", source, "--run_dir", tmp_path / "run"]
     arguments += ["--data.path", story, "--data.seq_len", 32, "--model.optim.name", "adamw", "--model.optim.lr", 1e-9]
+    arguments += FLOAT32
     run(*arguments, "--trainer.max_steps", 1)
     source.unlink()
     run(*arguments, "--trainer.max_steps", 2)
