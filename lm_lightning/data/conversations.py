@@ -125,7 +125,7 @@ def _build(files: Collection, columns: Columns, template: ChatTemplate, limits: 
         kept = dialogues.within(whole, limits.val_bytes) if is_capped and limits.val_bytes else whole
         splits[split] = _tokenise(kept, template, limits.seq_len, left_out[split], notes)
         splits[split].is_partial = len(kept) < len(whole)
-        if split == "validation":
+        if split == "validation":  # the digest is of the rows before masking, so that stored runs still resume
             is_masked = any(row.conversation != own.conversation for row, own in zip(kept, as_read, strict=False))
             unmasked = splits[split]
             if is_masked:

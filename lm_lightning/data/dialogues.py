@@ -15,7 +15,7 @@ from lm_lightning.tokenization.chat import Conversation, Message, message_text
 HELD_OUT_SHARE = 0.05
 KEY_BYTES = 7
 SMALL_GROUP, LARGE_GROUP = 20, 200
-"""The bounds of the most dialogues that common text may join. Between them, it is the number to hold out."""
+"""Shared text groups at most as many dialogues as are held out. That limit is clipped to this range."""
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Row:
         """For each message, a hash of the messages up to it that are not the assistant's."""
         running, separator, keys = hashlib.sha256(b"["), b"", []
         for message in self.conversation.messages:
-            if message["role"] != "assistant":  # the hash is that of a JSON list, which is closed on a copy
+            if message["role"] != "assistant":  # hash a growing JSON list; each key adds "]" to a copy of the hash
                 running.update(separator + json.dumps(message["content"].casefold().split()).encode())
                 separator = b", "
             closed = running.copy()

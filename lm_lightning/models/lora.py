@@ -50,7 +50,7 @@ class LoraSettings:
 
 
 def adapt(model: Any, stored: dict[str, Tensor] | None = None) -> None:
-    """Add the adapters that `model.lora` asks for, once. With `stored` weights, lay them out so that those load."""
+    """Add the adapters that `model.lora` asks for, once. With `stored` weights, give the adapters their shapes."""
     stored = stored if stored and TRAINED_TOKENS in stored else None
     if model.adapters and stored and not model.adapters.fits(stored):
         settings = model.lora, model.hparams["lora"]

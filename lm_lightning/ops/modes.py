@@ -17,7 +17,7 @@ def is_eager_cpu(x: Tensor) -> bool:
 
 def is_eager_cpu_training(x: Tensor) -> bool:
     """True when x is on a CPU and gradients are on outside `torch.compile`, which optimises both passes itself."""
-    return x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return is_eager_cpu(x) and torch.is_grad_enabled()
 
 
 def has_bfloat16(device_type: str) -> bool:

@@ -84,7 +84,7 @@ class Run:
                 logger.close(results)
 
     def prepare(self) -> None:
-        """Fit the plan to the device, and hand it to Lightning. A resumed run keeps what its device chose."""
+        """Fit the plan to the device, and hand it to Lightning. A resumed run keeps its precision and micro-batches."""
         trainer, plan = self.trainer, self.plan
         self.precision = keep_precision(trainer, self.config["trainer"], self.start)
         memory = hardware.gpu_memory(trainer.strategy.root_device)

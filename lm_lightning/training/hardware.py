@@ -36,7 +36,7 @@ PEAK_TFLOPS = {
 
 
 def configure_allocator() -> None:
-    """Call before the first CUDA allocation. Expandable segments lessen fragmentation; Windows has none."""
+    """Limit CUDA fragmentation with expandable segments (not on Windows), and oneDNN's caches. Call before any use."""
     # Set both names: torch 2.9 obeys PYTORCH_CUDA_ALLOC_CONF, but warns unless PYTORCH_ALLOC_CONF is set too.
     names = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
     if sys.platform != "win32" and names.isdisjoint(os.environ):

@@ -189,7 +189,7 @@ class Chat(Corpus):
         self.conversations("test" if stage == "test" else "validation")
 
     def _shorten_window(self) -> None:
-        """Shorter windows give more steps from the same tokens, and short conversations are learnt much better so."""
+        """Fit the window to the longest conversation. The same tokens then give more steps, which trains better."""
         if self.min_seq_len:
             longest = max(int(split.lengths.max(initial=0)) for split in self.prepared.splits.values())
             self.seq_len = min(self.seq_len, max(self.min_seq_len, longest))

@@ -3,7 +3,7 @@
 A fingerprint is of a whole text, of a short line, or of a passage of 64 bytes. A passage starts wherever the hash of
 the next 8 bytes is small, which is at about one offset in 16. Whitespace is removed first.
 
-A *sketch* stands for many fingerprints: it is the smallest of them, sorted, and it has all of them up to its last.
+A *sketch* is a bottom-k sample: the k smallest fingerprints, sorted. It holds every fingerprint up to its last entry.
 """
 
 import hashlib

@@ -42,7 +42,7 @@ class TrainedText:
         counts = Counter(trained)
         held_out = set(held_out)
         stock = {each for each in held_out if counts[each] >= STOCK_COUNT}
-        if 2 * len(stock) > len(held_out):  # these are the file's substance, repeated under several system prompts
+        if 2 * len(stock) > len(held_out):  # if most look like stock, the file repeats its content: record them all
             stock = set()
         exchanges = [each for each in counts if each not in stock]
         sketch = fingerprints.END
