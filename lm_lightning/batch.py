@@ -1,11 +1,13 @@
 """What a corpus hands to a model. It is the only thing that the two share."""
 
-from collections.abc import Mapping
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
+from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from lm_lightning.errors import require
+from lm_lightning.tokenization import Tokenizer
 
 IGNORE = -100
 """A target that is not scored: padding, a prompt, or context that another window scores. This is the loss mask."""
@@ -24,6 +26,26 @@ class Batch(TypedDict):
     is_text: NotRequired[Tensor]  # (batch, time) bool: the target is scored, and is not a separator
     source: NotRequired[Tensor]  # (batch,) int64: the row's index in the corpus's `source_names`
     documents: NotRequired[Tensor]  # (batch, time) int64: numbers the documents that are packed into a window
+
+
+class CorpusLayout(NamedTuple):
+    """What a model may know about the batches to come. The defaults describe a plain `DataLoader`."""
+
+    source_names: Sequence[str] = ("text",)
+    has_prompts: bool = False  # whether many targets are IGNORE, so that the model gains by skipping its head for them
+    is_packed: bool = False  # whether several documents share a window
+    tokenizer: Tokenizer | None = None
+
+
+class BatchSource(LightningDataModule):
+    """The side of a corpus that a model sees. `Corpus` is its subclass, and `models` never imports that."""
+
+    def layout(self) -> CorpusLayout:
+        raise NotImplementedError
+
+    def is_partial(self, split: Literal["validation", "test"]) -> bool:
+        """Whether a limit leaves a part of the split unscored."""
+        raise NotImplementedError
 
 
 def as_batch(batch: Any, *, needs_targets: bool = True) -> Batch:

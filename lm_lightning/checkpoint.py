@@ -8,8 +8,9 @@ import lightning as L
 
 from lm_lightning import models, storage
 from lm_lightning.errors import UserError, require
-from lm_lightning.models import LanguageModel, lora
-from lm_lightning.models.serialization import class_path
+from lm_lightning.models import LanguageModel
+from lm_lightning.step import lora
+from lm_lightning.step.weights import class_path
 from lm_lightning.tokenization import tokenizer_from_state
 
 

@@ -17,8 +17,8 @@ from lm_lightning.data import Corpus, leaks, state
 from lm_lightning.errors import UserError, is_out_of_memory, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.models.base import PRECISION_WARNINGS
-from lm_lightning.models.serialization import class_path
 from lm_lightning.objectives import Objective
+from lm_lightning.step.weights import class_path
 from lm_lightning.tokenization import Tokenizer, load_tokenizer, tokenizer_from_state
 from lm_lightning.training import hardware
 from lm_lightning.training.evaluate import MarkScores

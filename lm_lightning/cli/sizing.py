@@ -11,8 +11,8 @@ from jsonargparse import Namespace
 from lm_lightning.cli import building
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError
-from lm_lightning.models.shapes import TOLERANCE, ShapeSearch, SizeError
 from lm_lightning.optim import OptimSettings
+from lm_lightning.step.shapes import TOLERANCE, ShapeSearch, SizeError
 from lm_lightning.training import hardware
 from lm_lightning.training.console import short
 from lm_lightning.training.run.settings import BUDGETS

@@ -14,8 +14,8 @@ from lm_lightning.checkpoint import import_class
 from lm_lightning.cli import building, options, sizing
 from lm_lightning.data import Corpus, leaks
 from lm_lightning.errors import UserError, require
-from lm_lightning.models.shapes import SizeError
 from lm_lightning.optim import OptimSettings
+from lm_lightning.step.shapes import SizeError
 from lm_lightning.training.run.plan import ENDLESS
 
 # Options that every config takes from the first one, besides its data.

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-from lightning.pytorch import LightningDataModule
-
 from lm_lightning import storage
+from lm_lightning.batch import BatchSource, CorpusLayout
 from lm_lightning.data import state, summary, vocabulary
 from lm_lightning.data.markers import Markers
 from lm_lightning.data.rank import Rank
@@ -29,7 +28,7 @@ from lm_lightning.tokenization import Tokenizer
 LONGEST_DEFAULT_WINDOW = 2048
 
 
-class Corpus(LightningDataModule):
+class Corpus(BatchSource):
     """Batches of tokens, in an order that depends only on these settings and the seed. A subclass writes `sources`.
 
     Args:
@@ -108,7 +107,7 @@ class Corpus(LightningDataModule):
 
     def open(self, source: Source, commit: str | None) -> Collection:
         """Find a source's files. `commit` is set when the run is pinned to a version of a Hub dataset."""
-        return open_source(source, commit, self.cache, self.min_chars, self.rules, self.retry_seconds)
+        return open_source(source, commit, self.cache, self.min_chars, self.retry_seconds)
 
     def training_windows(self) -> Windows:
         """The training windows, by default cut from the sources' tokens. Return `NumberedWindows` to make your own."""
@@ -186,6 +185,9 @@ class Corpus(LightningDataModule):
         return self.training_windows().count()
 
     # Checks and reports
+
+    def layout(self) -> CorpusLayout:
+        return CorpusLayout(self.source_names, self.has_prompts, self.pack, self.tokenizer)
 
     def check(self, stage: str) -> None:
         """Raise the errors that can be found without long work. `stage` is fit, validate or test."""

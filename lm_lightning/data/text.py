@@ -18,17 +18,17 @@ from lm_lightning.tokenization import Tokenizer
 
 
 def open_source(
-    source: Source, commit: str | None, cache: CacheFolder, min_chars: int, rules: int, retry_seconds: float
+    source: Source, commit: str | None, cache: CacheFolder, min_chars: int, retry_seconds: float
 ) -> Collection:
     """Open a path that exists on this machine as local files, and any other as a Hub dataset."""
     path = source.path
     if os.path.exists(os.path.expanduser(path)) or glob.has_magic(path):  # noqa: PTH110, PTH111 (these never raise)
-        return LocalFiles(source, cache, min_chars, rules)
+        return LocalFiles(source, cache, min_chars)
     require(
         HUB_ID.fullmatch(path),
         f"{path} does not exist: give a file, a folder, a glob, or a Hub id with its owner (Salesforce/wikitext)",
     )
-    return HubFiles(source, cache, min_chars, rules, retry_seconds, commit)
+    return HubFiles(source, cache, min_chars, retry_seconds, commit)
 
 
 class CorpusText:

@@ -20,8 +20,9 @@ from lm_lightning.hf.model import LmLightningConfig, LmLightningForCausalLM
 from lm_lightning.hf.tokenizer import LmLightningTokenizer
 from lm_lightning.inference.decoder import context_window
 from lm_lightning.inference.tokens import banned_ids, start_id, stop_ids, tokenizer_of
-from lm_lightning.models import GPT, LanguageModel, Pretrained, lora
+from lm_lightning.models import GPT, LanguageModel, Pretrained
 from lm_lightning.models.pretrained.network import is_remote, quietly
+from lm_lightning.step import lora
 from lm_lightning.tokenization.auto import unpack
 from lm_lightning.tokenization.chat import ChatTemplate
 

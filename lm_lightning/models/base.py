@@ -16,10 +16,8 @@ from lm_lightning import storage
 from lm_lightning.batch import ENDLESS_BATCHES, IGNORE, Batch, as_batch, is_one_epoch, packed
 from lm_lightning.errors import require, require_positive
 from lm_lightning.metrics import Loss, Sums, TextMetrics, TrainTotals, count_step, sum_device, training_sums
-from lm_lightning.models import accounting, packing, scoring, serialization
-from lm_lightning.models.acceleration import Acceleration
+from lm_lightning.models import packing
 from lm_lightning.models.cache import Cache
-from lm_lightning.models.lora import Adapters, LoraSettings, adapt
 from lm_lightning.ops.loss import Score
 from lm_lightning.ops.modes import has_bfloat16
 from lm_lightning.optim.build import build_optimizer
@@ -27,6 +25,9 @@ from lm_lightning.optim.gradients import scale_and_clip, skip_if
 from lm_lightning.optim.muon import Muon, muon_update
 from lm_lightning.optim.schedule import Schedule
 from lm_lightning.optim.settings import OptimSettings
+from lm_lightning.step import accounting, scoring, weights
+from lm_lightning.step.acceleration import Acceleration
+from lm_lightning.step.lora import Adapters, LoraSettings, adapt
 from lm_lightning.tokenization import Tokenizer, tokenizer_from_state
 
 log = logging.getLogger(__name__)
@@ -114,7 +115,7 @@ class LanguageModel(L.LightningModule):
         self.hparams["lora"] = self.lora and asdict(self.lora)
         self.acceleration = Acceleration(compile, activation_checkpointing)
         self.objective = Objective()
-        self.class_path = serialization.class_path(type(self))  # kept now, because sharding swaps the class
+        self.class_path = weights.class_path(type(self))  # kept now, because sharding swaps the class
         self.separates_documents = "documents" in inspect.signature(self.hidden).parameters
         self.skips_unscored = False  # whether the head reads only the positions that are scored
         self.tokenizer: Tokenizer | None = None
@@ -274,8 +275,8 @@ class LanguageModel(L.LightningModule):
     parameter_groups = accounting.parameter_groups
     parameter_counts = accounting.parameter_counts
     flops_per_token = accounting.flops_per_token
-    description = serialization.description
-    load_weights = serialization.load_weights
+    description = weights.description
+    load_weights = weights.load_weights
 
     @property
     def lr(self) -> float:
@@ -523,7 +524,7 @@ class LanguageModel(L.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint[storage.KEY]
         self.adapt(checkpoint["state_dict"])
-        serialization.check_ties(self, checkpoint["state_dict"], "the checkpoint")
+        weights.check_ties(self, checkpoint["state_dict"], "the checkpoint")
         if self.tokenizer is None and saved["tokenizer"]:
             self.tokenizer = tokenizer_from_state(saved["tokenizer"])
         if self._trainer and self.trainer.state.fn == "fit" and "optimizer_states" in checkpoint:

@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError
-from lm_lightning.models import LanguageModel, estimates
+from lm_lightning.models import LanguageModel
+from lm_lightning.step import estimates
 from lm_lightning.training import callbacks, console, hardware
 from lm_lightning.training.callbacks.budget import AnnounceRateChange, StayStopped, early_stop_reason
 from lm_lightning.training.callbacks.checkpoints import monitored

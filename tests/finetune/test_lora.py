@@ -9,8 +9,9 @@ import torch
 from torch.testing import assert_close
 
 from lm_lightning import UserError, checkpoint, load, storage
-from lm_lightning.models import Pretrained, lora
+from lm_lightning.models import Pretrained
 from lm_lightning.ops.frozen import hide_bfloat16
+from lm_lightning.step import lora
 from tests.finetune.chats import END, START, chat_tokenizer, tune
 from tests.models.families import tiny_config, write_model
 from tests.models.lively import lively

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lm_lightning.models.acceleration import missing_compiler
 from lm_lightning.ops.conv import causal_conv, causal_fft_conv
+from lm_lightning.step.acceleration import missing_compiler
 
 
 def direct(x, kernel):

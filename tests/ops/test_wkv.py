@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lm_lightning.models.acceleration import missing_compiler
 from lm_lightning.ops.wkv4 import wkv4
 from lm_lightning.ops.wkv7 import wkv7
+from lm_lightning.step.acceleration import missing_compiler
 
 
 def assert_same_with_gradients(fast, plain, inputs, tolerance):

@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lm_lightning.models import acceleration
+from lm_lightning.step import acceleration
 
 
 class Compiler:

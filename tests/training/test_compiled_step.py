@@ -12,7 +12,7 @@ import torch
 from torch.testing import assert_close
 
 from lm_lightning import UserError, models
-from lm_lightning.models import acceleration, estimates
+from lm_lightning.step import acceleration, estimates
 from lm_lightning.training import callbacks, hardware
 from tests.models.test_pretrained import OLMOE
 from tests.models.tiny import TINY

@@ -58,8 +58,8 @@ class LocalText(Corpus):
 
     def open(self, source: Source, commit: str | None) -> Collection:
         if self.path is not None:
-            return LocalFiles(source, self.cache, self.min_chars, self.rules)
-        files = LocalFiles(replace(source, path=self._builtin_file()), self.cache, self.min_chars, self.rules)
+            return LocalFiles(source, self.cache, self.min_chars)
+        files = LocalFiles(replace(source, path=self._builtin_file()), self.cache, self.min_chars)
         files.where = "the built-in text (this Python's documentation)"
         return files
 

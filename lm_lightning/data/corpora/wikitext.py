@@ -99,10 +99,10 @@ class WikiText(Corpus):
     def open(self, source: Source, commit: str | None) -> Collection:
         lines: _Lines
         if self.path is None:
-            lines = _HubLines(source, self.cache, 0, self.rules, self.retry_seconds, commit)
+            lines = _HubLines(source, self.cache, 0, self.retry_seconds, commit)
         else:
             is_clone = Path(source.path, self.config).is_dir()
-            lines = _LocalLines(replace(source, config=self.config) if is_clone else source, self.cache, 0, self.rules)
+            lines = _LocalLines(replace(source, config=self.config) if is_clone else source, self.cache, 0)
         counts = len(lines.files["validation"]), len(lines.files["test"])
         require(
             max(counts) == 1 and (counts[0] or not lines.files["train"]),

@@ -65,9 +65,9 @@ class Collection(ABC):
     version: str  # a commit, or a digest of the content
     files: dict[str, list[str]]  # by split: train, validation, test
 
-    def __init__(self, source: Source, cache: CacheFolder, min_chars: int, rules: int) -> None:
-        self.source, self.cache, self.min_chars, self.rules = source, cache, min_chars, rules
-        self.options = replace(source.options, rules=rules)
+    def __init__(self, source: Source, cache: CacheFolder, min_chars: int) -> None:
+        self.source, self.cache, self.min_chars, self.rules = source, cache, min_chars, 2
+        self.options = replace(source.options, rules=2)
         self.passed_over: list[tuple[str, str]] = []  # files that are left out, each with the reason
 
     @abstractmethod

@@ -40,20 +40,20 @@ class HubFiles(Collection):
     cuts_large_files = True
 
     def __init__(
-        self, source: Source, cache: CacheFolder, min_chars: int, rules: int, retry_seconds: float, commit: str | None
+        self, source: Source, cache: CacheFolder, min_chars: int, retry_seconds: float, commit: str | None
     ) -> None:
         defaults: dict[str, Any] = dict(DATASET_DEFAULTS.get(source.path.lower(), {}))
         if source.template:
             defaults.pop("column", None)
         source = replace(source, **{key: getattr(source, key) or value for key, value in defaults.items()})
-        super().__init__(source, cache, min_chars, rules)
+        super().__init__(source, cache, min_chars)
         self.where = repo = source.path
         require(not source.validation_path, f"{repo} is on the Hub: validation_path is only for a local source")
         self.client = HubClient(repo, retry_seconds)
         with progress(f"Listing the files of {repo}"):
             self.version = commit or self._commit()
             key = self._listing_key(self.version)
-            splits = cache.remember("hub", key, lambda: list_config(self.client, self.version, source.config, rules))
+            splits = cache.remember("hub", key, lambda: list_config(self.client, self.version, source.config, 2))
         self._sizes = {file: size for files in splits.values() for file, size in files.items()}
         self.files = self._assign_splits({name: self._readable(files) for name, files in splits.items()})
         if not commit and not source.config:  # a resumed run has a commit, and keeps the files that it started with

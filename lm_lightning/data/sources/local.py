@@ -27,10 +27,10 @@ _SPLITS = ("train", "validation", "test")
 class LocalFiles(Collection):
     streamed = False
 
-    def __init__(self, source: Source, cache: CacheFolder, min_chars: int, rules: int) -> None:
-        super().__init__(source, cache, min_chars, rules)
+    def __init__(self, source: Source, cache: CacheFolder, min_chars: int) -> None:
+        super().__init__(source, cache, min_chars)
         self.where = source.path
-        self._listing = listing = _list(source, rules)
+        self._listing = listing = _list(source, 2)
         self.passed_over = [(str(path), reason) for path, reason in listing.passed_over]
         self.files = {split: list(map(str, getattr(listing, split))) for split in _SPLITS}
         self._stamps: dict[str, tuple[int, ...]] = {}

@@ -18,7 +18,7 @@ from lm_lightning.models.hybrid.mixers import (
     require_trusted,
 )
 from lm_lightning.models.layers import FeedForward, RMSNorm
-from lm_lightning.models.shapes import head_count
+from lm_lightning.step.shapes import head_count
 
 DEFAULT_MIXERS = ("deltanet", "attention") * 2
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lm_lightning import storage
 from lm_lightning.errors import require
-from lm_lightning.models.lora import TRAINED_TOKENS
+from lm_lightning.step.lora import TRAINED_TOKENS
 
 log = logging.getLogger(__name__)
 

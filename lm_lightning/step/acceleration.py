@@ -19,9 +19,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lm_lightning.errors import require
-from lm_lightning.models import estimates
 from lm_lightning.ops import frozen
 from lm_lightning.ops.modes import has_bfloat16
+from lm_lightning.step import estimates
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class Acceleration:
         if not (self.is_compiled and self._is_alone):
             return function
         if function not in self._updates:
-            from lm_lightning.models.compiled import Compiled
+            from lm_lightning.step.compiled import Compiled
 
             self._updates[function] = Compiled(function, label, tolerance)
         return self._updates[function]
@@ -153,7 +153,7 @@ class Acceleration:
             graphs = False
             log.warning("CUDA graphs cannot be used with activation checkpointing or FSDP. The step has none.")
         log.info(f"Compiling the training step{', with CUDA graphs' if graphs else ''}. The first time takes minutes.")
-        from lm_lightning.models.compiled import CompiledLoss  # importing the compiler takes a second
+        from lm_lightning.step.compiled import CompiledLoss  # importing the compiler takes a second
 
         if model.device.type == "cuda" and not has_bfloat16("cuda"):
             frozen.hide_bfloat16(model)
