@@ -67,4 +67,4 @@ def packed(documents: Tensor | None) -> dict[str, Any]:
 def is_one_epoch(trainer: Any) -> bool:
     """Whether the trainer reads a corpus as one long epoch. It does unless `limit_train_batches` cuts several."""
     is_cut = isinstance(trainer.limit_train_batches, int) and trainer.max_epochs != 1
-    return hasattr(trainer.datamodule, "training_windows") and not is_cut
+    return isinstance(trainer.datamodule, BatchSource) and not is_cut

@@ -1,7 +1,9 @@
-"""The one exception that the command line shows without a traceback."""
+"""The one exception that the command line shows without a traceback, and helpers for its messages."""
 
 import importlib
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -24,6 +26,22 @@ def require_positive(**sizes: float | None) -> None:
 def require_fraction(**shares: float) -> None:
     for name, share in shares.items():
         require(0 <= share < 1, f"{name} must be from 0 to below 1, not {share}")
+
+
+@contextmanager
+def explained(prefix: str, *kinds: type[BaseException]) -> Iterator[None]:
+    """Turn a library's errors of these kinds into a `UserError` that starts with `prefix`."""
+    try:
+        yield
+    except kinds as error:
+        raise UserError(f"{prefix}: {error}") from error
+
+
+def first_few(items: Iterable[object], count: int = 5) -> str:
+    """List the first items for a message, and say how many more there are."""
+    names = [str(item) for item in items]
+    shown = ", ".join(names[:count])
+    return printable(f"{shown} and {len(names) - count:,} more" if len(names) > count else shown)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

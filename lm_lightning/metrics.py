@@ -231,9 +231,7 @@ class TrainTotals:
     def from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
         totals = cls()
         totals.counts = torch.tensor([state[name] for name in COUNTS], dtype=torch.float64)
-        totals.latest = state.get("latest", {})
+        totals.latest = state["latest"]
         for name, sums in state["recent"].items():
             totals.recent[name] = torch.tensor(sums, dtype=torch.float64, device=sum_device(device))
-        if totals.has_loss:  # a state from before objectives counted only tokens
-            totals.recent.setdefault(SIZES, totals.recent[TEXT][[1, 1, 1]])
         return totals

@@ -6,7 +6,7 @@ import pickle
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,14 +14,10 @@ from typing import Any, BinaryIO
 
 import torch
 
+from lm_lightning import migrate
 from lm_lightning.errors import UserError, require
 
-KEY = "lm_lightning"
-"""Our part of a checkpoint, beside Lightning's own keys."""
-RUN = "lm_lightning_run"
-"""The part of a checkpoint that our callbacks write."""
-FORMAT = 2
-"""Format 2 added the schedule's state, and the frozen base. Format 1 is still read."""
+KEY, RUN, FORMAT = migrate.KEY, migrate.RUN, migrate.FORMAT
 BASE_FILE = "base-{}.pt"
 """The frozen weights of a LoRA run, by digest. They are written once, and `read_checkpoint` puts them back."""
 WEIGHTS = ("state_dict", "current_model_state")
@@ -66,6 +62,17 @@ def write_text(path: str | Path, text: str) -> None:
     require_replaceable(path)
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The options of a nested config under the names of their flags, such as `model.optim.lr`."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping) and (value or key == "init_args"):
+            flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
@@ -142,12 +149,6 @@ def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
         isinstance(checkpoint, dict) and KEY in checkpoint,
         f"{path} is not an lm_lightning checkpoint; for the GCLM script's model.pt, use the convert command",
     )
-    require(
-        checkpoint[KEY]["format"] <= FORMAT,
-        f"{path} has checkpoint format {checkpoint[KEY]['format']}, and this version reads up to {FORMAT}: upgrade it",
-    )
-    if checkpoint[KEY]["tokenizer"] and checkpoint[KEY]["settings"].get("new_tokens"):  # older files lack this copy
-        checkpoint[KEY]["tokenizer"].setdefault("new_tokens", checkpoint[KEY]["settings"]["new_tokens"])
     if digest := checkpoint[KEY].get("base"):
         base_path = _base_file(path, digest)
         require(
@@ -159,7 +160,7 @@ def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
         require(isinstance(base, dict) and base.get("digest") == digest, f"{base_path} is not the base of {path}")
         for key in checkpoint.keys() & WEIGHTS:
             checkpoint[key] = base["weights"] | checkpoint[key]
-    return checkpoint
+    return migrate.checkpoint(checkpoint, path)
 
 
 def _load(path: Path, mapped: bool) -> Any:

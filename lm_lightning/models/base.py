@@ -11,9 +11,10 @@ from typing import Any, Self
 import lightning as L
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
-from lm_lightning import storage
-from lm_lightning.batch import ENDLESS_BATCHES, IGNORE, Batch, as_batch, is_one_epoch, packed
+from lm_lightning import migrate, storage
+from lm_lightning.batch import ENDLESS_BATCHES, IGNORE, Batch, BatchSource, CorpusLayout, as_batch, is_one_epoch, packed
 from lm_lightning.errors import require, require_positive
 from lm_lightning.metrics import Loss, Sums, TextMetrics, TrainTotals, count_step, sum_device, training_sums
 from lm_lightning.models import packing
@@ -117,7 +118,7 @@ class LanguageModel(L.LightningModule):
         self.objective = Objective()
         self.class_path = weights.class_path(type(self))  # kept now, because sharding swaps the class
         self.separates_documents = "documents" in inspect.signature(self.hidden).parameters
-        self.skips_unscored = False  # whether the head reads only the positions that are scored
+        self.corpus_layout = CorpusLayout()
         self.tokenizer: Tokenizer | None = None
         self.totals = TrainTotals()
         self.results: dict[str, float] = {}  # the latest value of every metric
@@ -237,7 +238,7 @@ class LanguageModel(L.LightningModule):
         """
         is_fused = (only_sum or not torch.is_grad_enabled()) and self.has_linear_head()
         score = scoring.fused_score if is_fused else scoring.module_score
-        if self.skips_unscored and not torch.compiler.is_compiling():
+        if self.corpus_layout.has_prompts and not torch.compiler.is_compiling():
             return scoring.sparse_score(score, self, hidden, targets, z_weight)
         return score(self, hidden, targets, z_weight)
 
@@ -268,6 +269,11 @@ class LanguageModel(L.LightningModule):
             f"pass --data.seq_len {self.max_len} or less",
         )
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP has split the weights over the ranks. Every rank must then make the same calls."""
+        return isinstance(self, FSDPModule)
+
     def accelerate(self, device: torch.device) -> None:
         self.acceleration.apply(self, device)
 
@@ -292,12 +298,13 @@ class LanguageModel(L.LightningModule):
 
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer
-        packing.announce(self, trainer.datamodule)
-        self.skips_unscored = getattr(trainer.datamodule, "has_prompts", False)
+        corpus = trainer.datamodule
+        self.corpus_layout = corpus.layout() if isinstance(corpus, BatchSource) else CorpusLayout()
+        packing.announce(self)
         if stage == "fit" and self.init_from:
             self.load_weights(storage.read_checkpoint(self.init_from)["state_dict"], self.init_from)
             self.init_from = None
-        if theirs := getattr(trainer.datamodule, "tokenizer", None):
+        if theirs := self.corpus_layout.tokenizer:
             self.tokenizer = ours = self.tokenizer or theirs
             require(
                 ours.fingerprint == theirs.fingerprint and theirs.vocab_size <= self.vocab_size,
@@ -473,9 +480,8 @@ class LanguageModel(L.LightningModule):
         self._scores = {}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        trainer: Any = self.trainer
         if dataloader_idx not in self._scores:
-            sources = getattr(trainer.datamodule, "source_names", ["text"])
+            sources = self.corpus_layout.source_names
             self._scores[dataloader_idx] = TextMetrics(sources).to(sum_device(self.device))
         batch = as_batch(batch)
         loss = self.objective(self, batch, self.states(batch)).checked(batch)
@@ -493,7 +499,7 @@ class LanguageModel(L.LightningModule):
                 self.results |= {f"before/val/{name}": value for name, value in scores.items()}
             return
         prefix, split = ("test", "test") if trainer.testing else ("val", "validation")
-        if hasattr(trainer.datamodule, "is_partial"):
+        if isinstance(trainer.datamodule, BatchSource):
             scores["partial"] = int(trainer.datamodule.is_partial(split))
         metrics = {f"{prefix}/{name}": value for name, value in scores.items()}
         if trainer.state.fn == "fit":
@@ -522,6 +528,7 @@ class LanguageModel(L.LightningModule):
         checkpoint[storage.KEY] = self.description() | progress
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint.update(migrate.checkpoint(checkpoint))  # a plain Trainer reads the file by itself
         saved = checkpoint[storage.KEY]
         self.adapt(checkpoint["state_dict"])
         weights.check_ties(self, checkpoint["state_dict"], "the checkpoint")
@@ -530,10 +537,8 @@ class LanguageModel(L.LightningModule):
         if self._trainer and self.trainer.state.fn == "fit" and "optimizer_states" in checkpoint:
             self.totals = TrainTotals.from_state(saved["totals"], self.trainer.strategy.root_device)
             self.results = dict(saved["results"])
-            self.acceleration.choice = saved.get("compiles", False)  # format 1 compiled only when told to
+            self.acceleration.choice = saved["compiles"]
             self._saved_groups = checkpoint["optimizer_states"][0]["param_groups"]
-            if saved["format"] == 1:  # this format has no scheduler state
-                checkpoint["lr_schedulers"] = checkpoint["lr_schedulers"] or [{"last_epoch": checkpoint["global_step"]}]
 
     @classmethod
     def load_from_checkpoint(

@@ -52,9 +52,9 @@ def _rows(documents: Tensor, one_group: bool, alone: bool) -> Iterator[tuple[Ten
         yield start + steps.minimum(length - 1), steps < length
 
 
-def announce(model: Any, corpus: Any) -> None:
+def announce(model: Any) -> None:
     """Say so if a corpus packs its windows and the model will pad them. Padded rows vary too much to compile."""
-    if getattr(corpus, "pack", False) and not model.separates_documents:
+    if model.corpus_layout.is_packed and not model.separates_documents:
         note = " It runs uncompiled, unless you pass --data.pack false." * (
             model.acceleration.compile not in (False, "auto")
         )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm_lightning import storage
+from lm_lightning import migrate
 from lm_lightning.errors import require
 from lm_lightning.step.lora import TRAINED_TOKENS
 
@@ -23,7 +23,7 @@ def class_path(cls: type) -> str:
 def description(model: Any) -> dict[str, Any]:
     """Everything besides the weights that is needed to rebuild the model, in plain types."""
     described = {
-        "format": storage.FORMAT,
+        "format": migrate.FORMAT,
         "class_path": model.class_path,
         "settings": model.settings(),
         "tokenizer": model.tokenizer.stored() if model.tokenizer else None,

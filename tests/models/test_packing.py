@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from lm_lightning import models
-from lm_lightning.batch import IGNORE, PADDING
+from lm_lightning.batch import IGNORE, PADDING, CorpusLayout
 from lm_lightning.models.cache import token_positions
 from tests.models.families import tiny_config
 from tests.models.lively import lively
@@ -121,7 +121,8 @@ def test_skipping_the_head_for_unscored_tokens_changes_no_loss_or_gradient(share
         model.head.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[:-1].numel()))
     targets = IDS.roll(1).where(torch.rand(IDS.shape) < share, IGNORE)
     results = []
-    for model.skips_unscored in (False, True):
+    for has_prompts in (False, True):
+        model.corpus_layout = CorpusLayout(has_prompts=has_prompts)
         total, nats, _ = loss_of(model, IDS, targets, DOCUMENTS)
         results.append([total, nats, torch.autograd.grad(total, list(model.parameters()))])
     assert_close(*results, atol=1e-4, rtol=1e-4)
