@@ -1,6 +1,5 @@
 """The cache folder and its shards on faulty disks, cluster filesystems and Windows."""
 
-import json
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,9 +8,8 @@ import pytest
 from huggingface_hub import constants
 
 from lm_lightning.data import FineWeb, LocalText, SourceUnavailable
-from lm_lightning.data.store import cache as cache_module
-from lm_lightning.data.store.cache import DOWNLOADS, STREAMED, CacheFolder
-from lm_lightning.data.store.shards import Shard
+from lm_lightning.data import cache as cache_module
+from lm_lightning.data.cache import DOWNLOADS, STREAMED, CacheFolder
 from tests.data.corpora import one_pass, settle, write_folder
 
 pytestmark = pytest.mark.usefixtures("small_parts")
@@ -24,25 +22,11 @@ def overwrite(path, offset, data):
         file.write(data)
 
 
-def remove_checksum(path):
-    """Rewrite a shard as release 0.1 wrote it."""
-    data = path.read_bytes()
-    body = len(data) - 8 - int.from_bytes(data[-8:], "little")
-    footer = json.dumps({key: value for key, value in json.loads(data[body:-8]).items() if key != "crc32"}).encode()
-    path.write_bytes(data[:body] + footer + len(footer).to_bytes(8, "little"))
-
-
-@pytest.mark.parametrize(
-    ("has_checksum", "damage"),
-    [(True, bytes(1024)), (True, b"\xff" * 1024), (True, b"#"), (False, bytes(1024)), (False, b"\xff" * 2)],
-    ids=["zeros", "0xFF", "one byte", "zeros in an old shard", "0xFF in an old shard"],
-)
-def test_damage_inside_a_shard_is_noticed_and_only_that_shard_is_rebuilt(tmp_path, caplog, has_checksum, damage):
+@pytest.mark.parametrize("damage", [bytes(1024), b"\xff" * 1024, b"#"], ids=["zeros", "0xFF", "one byte"])
+def test_damage_inside_a_shard_is_noticed_and_only_that_shard_is_rebuilt(tmp_path, caplog, damage):
     path = write_folder(tmp_path / "text", 2, 30)
     expected = one_pass(LocalText(path, **SETTINGS))
     shards = list(tmp_path.glob("cache/v1/shards/*"))
-    for shard in [] if has_checksum else shards:
-        remove_checksum(shard)
     largest = max(shards, key=lambda shard: shard.stat().st_size)
     overwrite(largest, 300, damage)
     assert one_pass(LocalText(path, **SETTINGS)) == expected
@@ -59,13 +43,6 @@ def test_a_damaged_shard_that_cannot_be_rebuilt_is_named(hub, tmp_path, monkeypa
     with pytest.raises(SourceUnavailable, match="HF_HUB_OFFLINE"):
         one_pass(FineWeb(**SETTINGS))
     assert f"{shard} is damaged" in caplog.text
-
-
-@pytest.mark.parametrize("name", ["shard_v1.bin", "shard_v1_crc32.bin"])
-def test_stored_shards_are_intact(name):
-    shard = Shard(Path(__file__).parents[1] / "formats" / name)
-    assert shard.tokens.tolist() == [*b"one", 256, *b"two", 256] and shard.is_intact(257)
-    assert (shard.checksum is not None) == ("crc32" in name)
 
 
 def test_downloads_are_fetched_again_only_if_damaged_or_evicted(tmp_path):

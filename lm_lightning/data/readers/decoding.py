@@ -8,9 +8,11 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
 
 from lm_lightning.errors import UserError, require
 
@@ -37,6 +39,12 @@ _NOT_TEXT = {
     rb"BZh\d1AY&SY|7z\xbc\xaf|Rar!\x1a|(?s:.{257})ustar(\0|  \0)": "an archive: unpack it first",
     rb"PAR1\x15": "Parquet: give it the extension .parquet",
 }
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    with path.open("rb") as file:
+        yield io.StringIO("".join(read_text(file, str(path), encoding)))
 
 
 def read_text(file: BinaryIO, name: str, encoding: str | None) -> Iterator[str]:

@@ -15,10 +15,10 @@ from typing import BinaryIO, ClassVar
 import numpy as np
 
 from lm_lightning.data.background import check_cancelled
+from lm_lightning.data.cache import CacheFolder, digest
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.readers.formats import RECORDS, format_of
 from lm_lightning.data.sources.source import Source
-from lm_lightning.data.store.cache import CacheFolder, digest
 
 FIXED_SEED = (0,)
 WHOLE_CHARS = 2**22

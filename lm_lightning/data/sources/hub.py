@@ -14,6 +14,7 @@ from huggingface_hub import is_offline_mode
 
 from lm_lightning.data import readers
 from lm_lightning.data.background import map_ahead, progress
+from lm_lightning.data.cache import CacheFolder, digest
 from lm_lightning.data.readers import Passage, columnar
 from lm_lightning.data.readers.formats import RECORDS, format_of, stem_and_extension
 from lm_lightning.data.sources.collection import Collection, Part, Span
@@ -21,7 +22,6 @@ from lm_lightning.data.sources.hub_client import HubClient, Refused
 from lm_lightning.data.sources.hub_listing import METADATA, card_configs, config_folders, first_names, list_config
 from lm_lightning.data.sources.hub_reading import RemoteFile, SequentialReader
 from lm_lightning.data.sources.source import Source
-from lm_lightning.data.store.cache import CacheFolder, digest
 from lm_lightning.errors import UserError, require
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

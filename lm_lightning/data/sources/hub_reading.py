@@ -8,10 +8,10 @@ from threading import Lock
 from typing import Any
 
 from lm_lightning.data.background import check_cancelled, map_ahead, start
+from lm_lightning.data.cache import CacheFolder, digest
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.sources.collection import Span
 from lm_lightning.data.sources.hub_client import HubClient
-from lm_lightning.data.store.cache import CacheFolder, digest
 
 BLOCK_BYTES = 2**22
 PARALLEL_REQUESTS = 8

@@ -9,13 +9,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from lm_lightning.data.cache import CacheFolder, digest, stamp
 from lm_lightning.data.readers import Passage, files, splits_of
 from lm_lightning.data.readers.formats import RECORDS, format_of
 from lm_lightning.data.readers.layouts import config_names
 from lm_lightning.data.readers.listing import Listing, find_files
 from lm_lightning.data.sources.collection import Collection, Part, Span
 from lm_lightning.data.sources.source import Source, matches
-from lm_lightning.data.store.cache import CacheFolder, digest, stamp
 from lm_lightning.errors import UserError, require
 
 PART_BYTES = 2**22

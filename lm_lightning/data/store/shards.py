@@ -1,7 +1,7 @@
 """The shard file: the tokens of one part of a source, immutable and memory-mapped.
 
 It holds the tokens (uint16 or uint32), the end offset of each document (int64), a JSON footer, and the footer's length.
-The footer has a CRC-32 of everything before it, except in shards that release 0.1 wrote.
+The footer has a CRC-32 of everything before it.
 """
 
 import json
@@ -15,11 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from lm_lightning.data.background import check_cancelled
+from lm_lightning.data.cache import VERSION, keep_while_open
 from lm_lightning.data.readers import Passage
-from lm_lightning.data.store.cache import VERSION, keep_while_open
 
 BATCH_CHARS = 2**21
-SECTOR_BYTES = 512
 
 
 @dataclass
@@ -44,22 +43,13 @@ class Shard:
         self.tokens = np.frombuffer(data, footer["dtype"], footer["length"])
         self.ends = np.frombuffer(data, "<i8", footer["ends"], offset=self.tokens.nbytes)
         self.counts = Counts(**footer["counts"] | {"dropped": Counter(footer["counts"]["dropped"])})
-        self.checksum: int | None = footer.get("crc32")
+        self.checksum: int = footer["crc32"]
         if footer["version"] != VERSION or self.tokens.nbytes + self.ends.nbytes != body:
             raise ValueError(f"{path} does not match its footer")
 
     def is_intact(self, vocab_size: int) -> bool:
-        """Read the whole shard and compare it with its checksum.
-
-        Without a checksum, look for what a faulty disk leaves: impossible ids or offsets, or a sector of zeros or 0xFF.
-        """
-        if self.checksum is not None:
-            return zlib.crc32(self.ends.data, zlib.crc32(self.tokens.data)) == self.checksum
-        raw = self.tokens.view(np.uint8)
-        sectors = raw[: len(raw) - len(raw) % SECTOR_BYTES].reshape(-1, SECTOR_BYTES)
-        has_blank_sector = (sectors.max(axis=1) == 0).any() or (sectors.min(axis=1) == 0xFF).any()
-        ends_ascend = (np.diff(self.ends, prepend=0, append=len(self.tokens)) >= 0).all()
-        return bool(self.tokens.max(initial=0) < vocab_size and ends_ascend and not has_blank_sector)
+        """Read the whole shard and compare it with its checksum."""
+        return zlib.crc32(self.ends.data, zlib.crc32(self.tokens.data)) == self.checksum
 
 
 def shard_trailer(dtype: np.dtype, length: int, checksum: int, ends: list[int], counts: Counts) -> bytes:
