@@ -6,16 +6,17 @@ import gc
 import importlib
 import logging
 import os
+import pkgutil
 import sys
 import warnings
 from pathlib import Path
 
 from lm_lightning.cli import COMMANDS
-from lm_lightning.errors import UserError, printable
+from lm_lightning.errors import UserError, printable, require
 
 USAGE = (
     "usage: lm-lightning COMMAND [OPTIONS]\n\n"
-    + "".join(f"  {name:<11}{purpose}\n" for name, purpose in COMMANDS.items())
+    + "".join(f"  {name:<11}{purpose}\n" for name, (_, purpose) in COMMANDS.items())
     + "\nStart with:  lm-lightning fit --config configs/gclm.yaml\nOptions:     lm-lightning COMMAND --help"
 )
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EISDIR)
@@ -32,12 +33,15 @@ def run(argv: list[str]) -> None:
     """Run one command line in this process. A user's mistake raises `UserError`."""
     if not argv or argv[0] in ("-h", "--help"):
         print(USAGE)
-    elif argv[0] in ("fit", "validate", "test"):
-        importlib.import_module("lm_lightning.cli.main").main(argv[0], argv[1:])
-    elif argv[0] in COMMANDS:
-        importlib.import_module(f"lm_lightning.cli.commands.{argv[0]}").main(argv[1:])
-    else:
-        raise UserError(f"{argv[0]!r} is not a command; the commands are {', '.join(COMMANDS)}")
+        return
+    command = argv[0]
+    require(command in COMMANDS, f"{command!r} is not a command; the commands are {', '.join(COMMANDS)}")
+    try:
+        pkgutil.resolve_name(f"lm_lightning.cli.commands.{COMMANDS[command][0]}")(argv[1:])
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("lm_lightning."):
+            raise
+        raise UserError(f"{command} needs {error.name}, which has been removed from this copy") from error
 
 
 def main() -> None:

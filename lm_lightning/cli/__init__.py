@@ -1,17 +1,18 @@
 """The command line."""
 
 COMMANDS = {
-    "fit": "train a model, or resume an interrupted run",
-    "validate": "score a checkpoint or a pretrained model on a corpus's validation split",
-    "test": "the same, on the test split",
-    "generate": "continue a prompt, or each prompt of a file",
-    "chat": "talk to a model",
-    "inspect": "show what a config will train on",
-    "prepare": "tokenise a corpus ahead of training",
-    "check": "test an architecture for leaks and other faults",
-    "compare": "train several configs on equal terms, and report",
-    "harness": "run lm-evaluation-harness tasks",
-    "export": "write a checkpoint in Hugging Face's format",
-    "convert": "make a checkpoint from the stand-alone GCLM script's files",
-    "dashboard": "save a W&B workspace",
+    "fit": ("fit:main", "train a model, or resume an interrupted run"),
+    "validate": ("score:validate", "score a checkpoint or a pretrained model on a corpus's validation split"),
+    "test": ("score:test", "score a checkpoint or a pretrained model on a corpus's test split"),
+    "generate": ("generate:main", "continue a prompt, or each prompt of a file"),
+    "chat": ("chat:main", "talk to a model"),
+    "inspect": ("inspect:main", "show what a config will train on"),
+    "prepare": ("prepare:main", "tokenise a corpus ahead of training"),
+    "check": ("check:main", "test an architecture for leaks and other faults"),
+    "compare": ("compare:main", "train several configs on equal terms, and report"),
+    "harness": ("harness:main", "run lm-evaluation-harness tasks"),
+    "export": ("export:main", "write a checkpoint in Hugging Face's format"),
+    "convert": ("convert:main", "make a checkpoint from the stand-alone GCLM script's files"),
+    "dashboard": ("dashboard:main", "save a W&B workspace"),
 }
+"""Each command's function, as MODULE:NAME under `commands/`, and its purpose. Only the one that runs is imported."""

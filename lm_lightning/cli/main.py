@@ -34,7 +34,7 @@ class CLI(LightningCLI):
             args=argv,
             run=False,
             parser_class=options.Parser,
-            parser_kwargs={"prog": f"lm-lightning {command}", "description": COMMANDS[command]},
+            parser_kwargs={"prog": f"lm-lightning {command}", "description": COMMANDS[command][1]},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )

@@ -22,12 +22,11 @@ def write(names: list[str], rounds: list[Round], output: Path) -> None:
     sheets = {}
     if len(ladder) > 1:
         sheets["scaling"] = sections.scaling(names, ladder)
-        corpus = ladder[0][0].terms.description.partition("Corpus: ")[2]
         budgets = ", ".join(f"{each.terms.length} at {each.terms.label}" for each, _ in ladder)
         rates = (
             "Each config's rates are tuned at each size." if rounds[0].tune else "The rates are not tuned: see --tune."
         )
-        sheets["scaling"].description = f"A run has {budgets}. {rates} Corpus: {corpus}"
+        sheets["scaling"].description = f"A run has {budgets}. {rates} {ladder[0][0].terms.corpus}"
     if tasks:
         sheets["probes"] = sections.probes(names, tasks)
     parts, rows = list(sheets.values()), []

@@ -1,11 +1,9 @@
 """A round: every config at one size, or on one probe. What it still has to run follows from the files of its runs."""
 
 import math
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lm_lightning import storage
 from lm_lightning.comparison import scores
 from lm_lightning.comparison.terms import Entrant, Terms
 from lm_lightning.training.run.folder import RunFolder
@@ -13,7 +11,6 @@ from lm_lightning.training.run.folder import RunFolder
 FIRST_POWERS = (0, -1, 1)  # a search first multiplies the config's rates by 2 to each of these powers
 FURTHEST_POWER = 10
 SOLVED = 0.99  # at this accuracy on a probe, a better rate could show nothing more
-DIVERGED = "diverged.txt"
 
 
 def factor(power: int) -> str:
@@ -79,7 +76,7 @@ class Round:
     def started(self) -> set[str]:
         """The configs that have a checkpoint or an outcome. The others may still be changed."""
         runs = map(RunFolder, [*self.path.glob("*-seed*"), *self.path.glob("rate-x*/*-seed*")])
-        kept = [run for run in runs if any(map(Path.exists, (run.result, run.last, run.path / DIVERGED)))]
+        kept = [run for run in runs if any(map(Path.exists, (run.result, run.last, run.diverged)))]
         return {run.path.name.rpartition("-seed")[0] for run in kept}
 
     def sweep(self, entrant: Entrant) -> Sweep:
@@ -98,7 +95,7 @@ class Round:
         return sweep
 
     def _has_ended(self, run: Run) -> bool:
-        return run.is_done or (run.path / DIVERGED).exists()
+        return run.is_done or run.folder.diverged.exists()
 
     def wanted(self) -> list[Run]:
         """The runs that can start now, seed by seed, so that a change in the machine's load affects all alike."""
@@ -118,8 +115,7 @@ class Round:
 
     def record_failure(self, run: Run, reason: str) -> bool:
         """Return False if the failure is a result: in a search, a rate that diverges is simply a bad rate."""
-        if self.tune and run.seed == 0 and re.match("the run diverged|the gradient was not finite", reason):
-            storage.write_text(run.path / DIVERGED, reason + "\n")
+        if self.tune and run.seed == 0 and run.folder.diverged.exists():
             return False
         self.failures[run] = reason
         return True

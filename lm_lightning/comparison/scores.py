@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
@@ -66,9 +65,8 @@ class Standing:
         return [key for key in next(iter(self.results.values())) if key.startswith(("val/accuracy", "val/chance"))]
 
     def devices(self) -> set[str]:
-        """The hardware that its runs used, from the header that each start or resume wrote to the log."""
-        logs = [log for folder in self.folders.values() if (log := folder.path / "log.txt").exists()]
-        return {name for log in logs for name in re.findall(r"(?m)^Device +(.*), precision", log.read_text("utf-8"))}
+        """The hardware that its runs used."""
+        return {name for results in self.results.values() for name in results.get("hardware", [])}
 
     def loss_by_position(self) -> list[tuple[NDArray, NDArray]]:
         """For each seed, the N and the last value of each `val/position/N`."""

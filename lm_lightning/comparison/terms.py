@@ -100,6 +100,7 @@ class Terms:
     length: str = ""  # the budget, in words
     devices: tuple[Any, Any, int] = ("cpu", 1, 1)  # the trainer's accelerator and devices, and the number of ranks
     left_out: list[str] = field(default_factory=list)  # why a config cannot take part
+    corpus: str = ""  # the part of the description that is about the data
 
 
 def all_terms(request: Request) -> list[Terms]:
@@ -163,17 +164,15 @@ def _terms(parser: options.Parser, request: Request, later: list[str], label: st
     shared |= {"the text's version": " ".join(each.version[:12] for each in corpus.collections)}
     limits = [f"{tokens:,} tokens"] if tokens else []
     length = " or ".join(limits + ([f"{first.max_seconds:g} seconds"] if first.max_seconds else []))
-    text = "; ".join(corpus.summary().splitlines())
-    description = f"{length} a run, in steps of {plan.global_batch} x {plan.seq_len} tokens. Corpus: {text}."
+    about_corpus = f"Corpus: {'; '.join(corpus.summary().splitlines())}."
     if not probe:
-        source = Path(request.files[0]).stem
-        description += (
-            f" Tokenizer: {corpus.tokenizer.name}. These data settings are those of {source}, for every config."
-        )
+        about_corpus += f" Tokenizer: {corpus.tokenizer.name}."
+        about_corpus += f" These data settings are those of {Path(request.files[0]).stem}, for every config."
+    description = f"{length} a run, in steps of {plan.global_batch} x {plan.seq_len} tokens. {about_corpus}"
     if first.size is not None:
         description = f"Size {sizing.label(first.size)}: {description}"
     devices = (first.trainer.accelerator, first.trainer.devices, plan.world_size)
-    return Terms(entrants, shared, description, label, probe, length, devices, left_out)
+    return Terms(entrants, shared, description, label, probe, length, devices, left_out, about_corpus)
 
 
 def _common_config(

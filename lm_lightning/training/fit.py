@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins import Precision
 from tqdm import tqdm
 
+from lm_lightning import storage
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError
 from lm_lightning.models import LanguageModel
@@ -142,6 +143,7 @@ class Run:
         open_folder(self.folder, start, self.config)
         if start and start.step < plan.steps:
             self.folder.result.unlink(missing_ok=True)  # the run is unfinished again
+        self.folder.diverged.unlink(missing_ok=True)
         for logger in run_loggers(trainer):
             logger.open(self.folder, start.step if start else 0, start.scored_tokens if start else 0)
         for any_logger in trainer.loggers:
@@ -169,7 +171,10 @@ class Run:
     def _results(self) -> dict[str, Any]:
         """The contents of result.json."""
         results: dict[str, Any] = {key: value for key, value in self.model.results.items() if "/position/" not in key}
-        results |= self.speed.metrics() | {"step": self.trainer.global_step}
+        results |= self.speed.metrics() | {
+            "step": self.trainer.global_step,
+            "hardware": [hardware.device_name(self.trainer.strategy.root_device)],
+        }
         if "val/loss" in results:
             results |= {key: value for key, value in split_facts(self.corpus, "val").items() if "/" in key}
         if self.checkpoints.best_step is not None:
@@ -235,6 +240,8 @@ class Run:
         if isinstance(stop, Stopped):
             log.info(f"Stopped by {signal.Signals(stop.signum).name}. {saved}Run the same command to resume.")
         elif isinstance(stop, Diverged):
+            if self.trainer.is_global_zero:
+                storage.write_text(self.folder.diverged, f"{stop}\n")
             steps = {last: step, self.folder.best: self.checkpoints.best_step}
             kept = ", and ".join(f"{path} is from step {at:,}" for path, at in steps.items() if at)
             raise UserError(f"{stop}. {kept or 'Nothing was saved'}.\n{ADVICE}") from stop

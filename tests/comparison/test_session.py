@@ -60,8 +60,8 @@ def test_real_processes_see_the_same_windows_across_a_stop_and_report_their_own_
     assert Path("out/report.html").read_text("utf-8").count("<pre><b>The</b>") == 2
 
     assert "different hardware" not in shown
-    log = Path("out/runs/b-seed0/log.txt")
-    log.write_text(log.read_text("utf-8").replace("CPU (", "Another CPU ("), "utf-8")
+    stored = Path("out/runs/b-seed0/result.json")
+    stored.write_text(stored.read_text("utf-8").replace("CPU (", "Another CPU ("), "utf-8")
     run(command)
     assert "different hardware (Another CPU (" in " ".join(capsys.readouterr().out.split())
 

@@ -1,1 +1,1 @@
-"""One thin module for each subcommand other than fit, validate and test."""
+"""The subcommands. `COMMANDS`, one folder up, names the function of each."""

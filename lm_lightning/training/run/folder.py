@@ -31,6 +31,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.csv"
         self.result = self.path / "result.json"
+        self.diverged = self.path / "diverged.txt"  # in place of the result, with the reason
         self.marker = self.path / "run.json"
         self.checkpoints = self.path / "checkpoints"
         self.last = self.checkpoints / "last.ckpt"
