@@ -70,7 +70,7 @@ def ours(work: Work, compiled: str | None, device: Any) -> Built:
     if device.type == "cpu":
         keep_freed_memory()  # as `fit` does
     model = work.build(compile=compiled or False)
-    model.accelerate(device)
+    model.accelerate()
 
     def loss(inputs: Any, targets: Any) -> Any:
         return model.training_loss({"inputs": inputs, "targets": targets}).total / targets.numel()

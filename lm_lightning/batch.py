@@ -1,9 +1,10 @@
-"""What a corpus hands to a model. It is the only thing that the two share."""
+"""What passes from a corpus to a model, and from a model to its objective. Corpora and models share nothing else."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
 from lm_lightning.errors import require
@@ -26,6 +27,15 @@ class Batch(TypedDict):
     is_text: NotRequired[Tensor]  # (batch, time) bool: the target is scored, and is not a separator
     source: NotRequired[Tensor]  # (batch,) int64: the row's index in the corpus's `source_names`
     documents: NotRequired[Tensor]  # (batch, time) int64: numbers the documents that are packed into a window
+
+
+@dataclass
+class Features:
+    """Hidden states, with auxiliary losses and statistics. Both dicts hold scalars, logged as `train/NAME`."""
+
+    hidden: Tensor
+    losses: dict[str, tuple[float, Tensor]] = field(default_factory=dict)  # name: (weight, mean over tokens)
+    stats: dict[str, Tensor] = field(default_factory=dict)
 
 
 class CorpusLayout(NamedTuple):
@@ -64,7 +74,13 @@ def packed(documents: Tensor | None) -> dict[str, Any]:
     return {} if documents is None else {"documents": documents}
 
 
-def is_one_epoch(trainer: Any) -> bool:
+def corpus_of(trainer: Trainer) -> BatchSource | None:
+    """The trainer's data module, if it is one of our corpora."""
+    datamodule = trainer.datamodule  # type: ignore[attr-defined]
+    return datamodule if isinstance(datamodule, BatchSource) else None
+
+
+def is_one_epoch(trainer: Trainer) -> bool:
     """Whether the trainer reads a corpus as one long epoch. It does unless `limit_train_batches` cuts several."""
     is_cut = isinstance(trainer.limit_train_batches, int) and trainer.max_epochs != 1
-    return isinstance(trainer.datamodule, BatchSource) and not is_cut
+    return corpus_of(trainer) is not None and not is_cut

@@ -1,16 +1,14 @@
 """Load a model from a checkpoint, or save one. Neither needs the network or the corpus."""
 
-import importlib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import lightning as L
 
 from lm_lightning import models, storage
 from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
-from lm_lightning.step import lora
-from lm_lightning.step.weights import class_path
+from lm_lightning.step.weights import class_path, import_class
 from lm_lightning.tokenization import tokenizer_from_state
 
 
@@ -29,7 +27,7 @@ def restore(
     loaded = rebuild(checkpoint[storage.KEY], model)
     loaded.load_weights(checkpoint["state_dict"], path)
     if merge:
-        lora.merge(loaded)
+        loaded.merge_adapters()
     return loaded.eval()
 
 
@@ -42,9 +40,15 @@ def save(model: LanguageModel, path: str | Path) -> None:
 
 def rebuild(description: dict[str, Any], model: str | type[LanguageModel] | None = None) -> LanguageModel:
     """The layers and tokenizer that `LanguageModel.description` described, without their weights."""
-    cls = model_class(description["class_path"], model)
+    named = import_class(model) if isinstance(model, str) else model
+    if _is_model_class(named):
+        cls, trusted = named, []
+    else:  # the user may name a part of one of our models, such as a mixer
+        cls = _our_class(description["class_path"])
+        trusted = [class_path(named)] if isinstance(named, type) else []
+        require(named is None or cls.named_classes(description["settings"]), f"{model} is not a LanguageModel")
     try:
-        built = cls.from_settings(description["settings"])
+        built = cls.from_stored(description["settings"], trusted)
     except TypeError as error:
         raise UserError(
             f"the checkpoint of a {description['class_path']} does not fit {cls.__name__}: {error}"
@@ -54,28 +58,16 @@ def rebuild(description: dict[str, Any], model: str | type[LanguageModel] | None
     return built
 
 
-def model_class(stored: str, named: str | type[LanguageModel] | None) -> type[LanguageModel]:
-    """The class that the user named, else the stored one if it is ours."""
-    if named is not None:
-        cls = import_class(named) if isinstance(named, str) else named
-        if stored == class_path(models.Hybrid) and isinstance(cls, type) and not issubclass(cls, LanguageModel):
-            models.Hybrid.trust({"mixers": [class_path(cls)]})  # the user's own code is a mixer inside our model
-            cls = models.Hybrid
-    else:
-        package, _, name = stored.rpartition(".")
-        require(
-            package == models.__name__ and name in models.__all__,
-            f"the checkpoint holds a {stored!r}, which is not one of this package's models. "
-            f"If you trust that code, name the class with --model (model= in Python)",
+def _is_model_class(cls: object) -> TypeGuard[type[LanguageModel]]:
+    return isinstance(cls, type) and issubclass(cls, LanguageModel)
+
+
+def _our_class(path: str) -> type[LanguageModel]:
+    package, _, name = path.rpartition(".")
+    cls = vars(models).get(name) if package == models.__name__ else None
+    if not _is_model_class(cls):
+        raise UserError(
+            f"the checkpoint holds a {path!r}, which is not one of this package's models. "
+            "If you trust that code, name the class with --model (model= in Python)"
         )
-        cls = getattr(models, name)
-    require(isinstance(cls, type) and issubclass(cls, LanguageModel), f"{named or stored} is not a LanguageModel")
     return cls
-
-
-def import_class(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    try:
-        return getattr(importlib.import_module(module or models.__name__), name)
-    except (ImportError, AttributeError) as error:
-        raise UserError(f"cannot import {path} ({error}): run from its folder, or set PYTHONPATH") from error

@@ -3,7 +3,7 @@
 import importlib
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 
 
@@ -33,8 +33,25 @@ def explained(prefix: str, *kinds: type[BaseException]) -> Iterator[None]:
     """Turn a library's errors of these kinds into a `UserError` that starts with `prefix`."""
     try:
         yield
+    except UserError:
+        raise
     except kinds as error:
-        raise UserError(f"{prefix}: {error}") from error
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise UserError(f"{prefix}: {cause}") from error
+
+
+@contextmanager
+def quietly(problem: str) -> Iterator[None]:
+    """Hide the notices and progress bars of `transformers`, and explain any error that it raises."""
+    from transformers.utils import logging as notices
+
+    with ExitStack() as restore, explained(problem, Exception):
+        restore.callback(notices.set_verbosity, notices.get_verbosity())
+        notices.set_verbosity(notices.CRITICAL)
+        if notices.is_progress_bar_enabled():
+            restore.callback(notices.enable_progress_bar)
+            notices.disable_progress_bar()
+        yield
 
 
 def first_few(items: Iterable[object], count: int = 5) -> str:

@@ -124,9 +124,9 @@ def _sum_over_ranks(sums: Tensor) -> Tensor:
 
 
 Sums = dict[str, Tensor]
-"""TEXT holds the four sums of `_terms`, and SIZES the scored tokens, the objective's count, and the weight of the loss.
-Other keys hold means, such as auxiliary losses, multiplied by that count."""
-TEXT, SIZES = "", "/"
+"""The sums of some micro-batches, by name. Besides the two keys below, each of an objective's means has one."""
+TEXT = ""  # nats, scored tokens, nats of text and bytes, as in `_terms`
+SIZES = "/"  # scored tokens, the objective's count, and the weight of the loss in the backward pass
 
 
 def training_sums(loss: Loss, batch: Batch, divisor: int = 1) -> Sums:

@@ -36,6 +36,9 @@ def checkpoint(stored: Stored, origin: object = "the checkpoint") -> Stored:
 def _checkpoint_1_to_2(stored: Stored) -> None:
     if "optimizer_states" in stored:
         stored["lr_schedulers"] = stored["lr_schedulers"] or [{"last_epoch": stored["global_step"]}]
+        for group in stored["optimizer_states"][0]["param_groups"]:
+            if "momentum" in group:  # Muon's
+                group.setdefault("transposed", [False] * len(group["params"]))
     stored[KEY].setdefault("compiles", False)  # format 1 compiled only when told to
 
 

@@ -25,10 +25,13 @@ WEIGHTS = ("state_dict", "current_model_state")
 
 
 @contextmanager
-def replacing(path: str | Path) -> Iterator[BinaryIO]:
-    """Write beside the target, then rename. A failure or a kill at any moment leaves the earlier file whole."""
+def replacing(path: str | Path, partial: Path | None = None) -> Iterator[BinaryIO]:
+    """Write beside the target, then rename. A failure or a kill at any moment leaves the earlier file whole.
+
+    Writers that share no lock each name a `partial` file of their own.
+    """
     path = Path(path)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial or path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.unlink(missing_ok=True)  # one left by a kill may be a hard link to a file that is still wanted
@@ -66,7 +69,7 @@ def write_text(path: str | Path, text: str) -> None:
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The options of a nested config under the names of their flags, such as `model.optim.lr`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping) and (value or key == "init_args"):
             flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")

@@ -102,7 +102,7 @@ class Job:
     def __init__(self, argv, ranks=1, env=None, slurm=False, encoding="utf-8"):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
-            ["lm_lightning.cli.main", "torch._dynamo", "torch.distributed.fsdp", "pyarrow.parquet"]
+            ["lm_lightning.cli.commands.fit", "torch._dynamo", "torch.distributed.fsdp", "pyarrow.parquet"]
         )
         self.run_dir = Path(argv[argv.index("--run_dir") + 1])
         self.log = self.run_dir.with_name(f"{self.run_dir.name}-{time.monotonic_ns()}.log")

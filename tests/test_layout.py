@@ -47,5 +47,4 @@ def test_the_modules_and_folders_inside_a_folder_form_no_circle():
             if depth and own[:2] != ("cli", "commands"):  # the commands are above all else, as the first test shows
                 # A name that is no module is defined in its folder's __init__.py
                 siblings[own[:depth]].add(name[:depth] if name[:depth] in modules else (*name[: depth - 1], "__init__"))
-    assert ("data", "store") in siblings["data", "sampling"]
     TopologicalSorter(siblings).prepare()  # raises on a circle, and names it

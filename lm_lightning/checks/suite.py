@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lm_lightning import checkpoint
+from lm_lightning import checkpoint, storage
 from lm_lightning.checks.tracing import Trace, difference, trace
-from lm_lightning.errors import require
+from lm_lightning.errors import first_few, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.optim.build import build_optimizer
 
@@ -104,8 +104,7 @@ def gradients(model: LanguageModel, loss: Tensor) -> dict[str, Tensor | None]:
 
 def fail_if_any_gradient(grads: dict[str, Tensor | None], bad: Callable[[Tensor | None], object], fault: str) -> None:
     if names := [name for name, grad in grads.items() if bad(grad)]:
-        others = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        raise Failed(f"{fault} for {', '.join(names[:3])}{others}")
+        raise Failed(f"{fault} for {first_few(names, 3)}")
 
 
 def not_finite(grad: Tensor | None) -> bool:
@@ -218,7 +217,10 @@ def check_checkpoint(model: LanguageModel, ids: Tensor) -> str:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         checkpoint.save(model, Path(folder, "check.ckpt"))
         torch.manual_seed(1234)  # a random tensor that was not saved then differs after loading
-        loaded = checkpoint.load(Path(folder, "check.ckpt"), type(model)).float()
+        stored = storage.read_checkpoint(Path(folder, "check.ckpt"))
+        loaded = type(model).from_stored(stored[storage.KEY]["settings"], model.named_classes(model.settings()))
+        loaded.load_weights(stored["state_dict"], "the checkpoint")
+        loaded.float().eval()
         problem = difference(trace(model, ids), trace(loaded, ids), SAME_SHAPE)
     fail_if(problem and f"{problem}: is each of its tensors a parameter or a buffer?", "after loading")
     return "the same logits"

@@ -9,10 +9,10 @@ from typing import Any
 from jsonargparse import Namespace
 
 from lm_lightning.cli import building
+from lm_lightning.cli.shapes import TOLERANCE, ShapeSearch, SizeError
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError
 from lm_lightning.optim import OptimSettings
-from lm_lightning.step.shapes import TOLERANCE, ShapeSearch, SizeError
 from lm_lightning.training import hardware
 from lm_lightning.training.console import short
 from lm_lightning.training.run.settings import BUDGETS

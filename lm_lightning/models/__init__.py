@@ -1,6 +1,7 @@
 """The architectures, and the base class for your own."""
 
-from lm_lightning.models.base import Features, LanguageModel
+from lm_lightning.batch import Features
+from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache
 from lm_lightning.models.gclm import GCLM
 from lm_lightning.models.gpt import GPT

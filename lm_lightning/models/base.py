@@ -4,9 +4,9 @@ import inspect
 import logging
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import lightning as L
 import torch
@@ -14,21 +14,31 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from lm_lightning import migrate, storage
-from lm_lightning.batch import ENDLESS_BATCHES, IGNORE, Batch, BatchSource, CorpusLayout, as_batch, is_one_epoch, packed
+from lm_lightning.batch import (
+    ENDLESS_BATCHES,
+    IGNORE,
+    Batch,
+    CorpusLayout,
+    Features,
+    as_batch,
+    corpus_of,
+    is_one_epoch,
+    packed,
+)
 from lm_lightning.errors import require, require_positive
 from lm_lightning.metrics import Loss, Sums, TextMetrics, TrainTotals, count_step, sum_device, training_sums
-from lm_lightning.models import packing
 from lm_lightning.models.cache import Cache
-from lm_lightning.ops.loss import Score
+from lm_lightning.ops.loss import Score, chunked_cross_entropy
 from lm_lightning.ops.modes import has_bfloat16
 from lm_lightning.optim.build import build_optimizer
 from lm_lightning.optim.gradients import scale_and_clip, skip_if
 from lm_lightning.optim.muon import Muon, muon_update
 from lm_lightning.optim.schedule import Schedule
 from lm_lightning.optim.settings import OptimSettings
-from lm_lightning.step import accounting, scoring, weights
+from lm_lightning.step import accounting, packing, scoring
 from lm_lightning.step.acceleration import Acceleration
-from lm_lightning.step.lora import Adapters, LoraSettings, adapt
+from lm_lightning.step.lora import TRAINED_TOKENS, Adapters, LoraSettings, Parts
+from lm_lightning.step.weights import check_ties, class_path, require_fit, require_trusted
 from lm_lightning.tokenization import Tokenizer, tokenizer_from_state
 
 log = logging.getLogger(__name__)
@@ -37,15 +47,6 @@ PRECISION_WARNINGS = {
     "16-true": "At precision 16-true, Adam's squared gradients underflow and training diverges: use 16-mixed.",
     "bf16-true": "At precision bf16-true, updates under 0.4% of a weight are rounded away: bf16-mixed keeps them.",
 }
-
-
-@dataclass
-class Features:
-    """Hidden states, with auxiliary losses and statistics. Both dicts hold scalars, logged as `train/NAME`."""
-
-    hidden: Tensor
-    losses: dict[str, tuple[float, Tensor]] = field(default_factory=dict)  # name: (weight, mean over tokens)
-    stats: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Objective:
@@ -116,7 +117,7 @@ class LanguageModel(L.LightningModule):
         self.hparams["lora"] = self.lora and asdict(self.lora)
         self.acceleration = Acceleration(compile, activation_checkpointing)
         self.objective = Objective()
-        self.class_path = weights.class_path(type(self))  # kept now, because sharding swaps the class
+        self.class_path = class_path(type(self))  # kept now, because sharding swaps the class
         self.separates_documents = "documents" in inspect.signature(self.hidden).parameters
         self.corpus_layout = CorpusLayout()
         self.tokenizer: Tokenizer | None = None
@@ -186,11 +187,24 @@ class LanguageModel(L.LightningModule):
 
     @classmethod
     def trust(cls, settings: dict[str, Any]) -> None:
-        """Take note of the classes that the user's own settings name, so that `from_settings` may import them."""
+        pass
+
+    @classmethod
+    def named_classes(cls, settings: dict[str, Any]) -> list[str]:
+        """The user's classes that the constructor imports by path. A checkpoint may not name them unasked."""
+        return []
 
     @classmethod
     def bundled_tokenizer(cls, settings: dict[str, Any]) -> tuple[Tokenizer, int | None] | None:
         """For a constructor that loads trained weights: their tokenizer and their context length."""
+        return None
+
+    def transformers_model(self) -> Any:
+        """The `transformers` module that this model wraps, if any. Decoding and export then follow that library."""
+        return None
+
+    def published_name(self) -> str | None:
+        """The Hub id or folder that the weights, the tokenizer and the generation config came from, if any."""
         return None
 
     def settings(self) -> dict[str, Any]:
@@ -217,8 +231,8 @@ class LanguageModel(L.LightningModule):
             output = self.hidden(ids, cache)
         elif self.separates_documents:
             output = self.hidden(ids, None, documents=documents)  # type: ignore[call-arg]
-        else:
-            output = Features(*packing.run_unpacked(self, ids, documents))
+        else:  # the ranks of a sharded model must make equally many calls
+            output = packing.run_unpacked(self.features, ids, documents, "together" if self.is_sharded else "by length")
         if cache:
             cache.position = length
         return output if isinstance(output, Features) else Features(output)
@@ -237,10 +251,19 @@ class LanguageModel(L.LightningModule):
         With `only_sum`, only `objective` has a gradient. That allows the fused loss, which computes no logit twice.
         """
         is_fused = (only_sum or not torch.is_grad_enabled()) and self.has_linear_head()
-        score = scoring.fused_score if is_fused else scoring.module_score
+
+        def score(hidden: Tensor, targets: Tensor) -> Score:
+            if not is_fused:
+                return scoring.score_in_chunks(self.logits, self.vocab_size, hidden, targets, z_weight)
+            head = cast(nn.Linear, self.head)
+            scale, softcap = self.logit_scale, self.logit_softcap
+            return chunked_cross_entropy(
+                hidden, head.weight, head.bias, targets, z_weight=z_weight, scale=scale, softcap=softcap
+            )
+
         if self.corpus_layout.has_prompts and not torch.compiler.is_compiling():
-            return scoring.sparse_score(score, self, hidden, targets, z_weight)
-        return score(self, hidden, targets, z_weight)
+            return scoring.sparse_score(score, hidden, targets)
+        return score(hidden, targets)
 
     def next_token_loss(self, hidden: Tensor, targets: Tensor, z_weight: float = 0.0) -> Loss:
         """The fused loss. An objective that adds a term to next-token prediction can start from it."""
@@ -269,20 +292,33 @@ class LanguageModel(L.LightningModule):
             f"pass --data.seq_len {self.max_len} or less",
         )
 
+    # Sizes and costs
+
+    def parameter_groups(self) -> accounting.Groups:
+        groups: accounting.Groups = {}
+        for name, parameter in self.named_parameters():
+            groups.setdefault(self.parameter_group(name, parameter), []).append(parameter)
+        return groups
+
+    def parameter_counts(self) -> dict[str, int]:
+        """`total`; `active`, which one token uses; and `non_embedding`, without the embeddings and the head."""
+        return accounting.parameter_counts(self.parameter_groups(), self.idle_parameters())
+
+    def flops_per_token(self, seq_len: int | None = None) -> float:
+        """Training FLOPs, forward and backward."""
+        idle = self.idle_parameters() * (4 if self.adapters else 6)
+        mixing = 3 * self.mixing_flops(seq_len or self.seq_len)
+        return accounting.matmul_flops(self.parameter_groups(), self.head) - idle + mixing
+
+    def costs(self) -> accounting.Costs:
+        return accounting.Costs.of(self.parameter_groups(), self.flops_per_token())
+
+    # Setting up
+
     @property
     def is_sharded(self) -> bool:
         """Whether FSDP has split the weights over the ranks. Every rank must then make the same calls."""
         return isinstance(self, FSDPModule)
-
-    def accelerate(self, device: torch.device) -> None:
-        self.acceleration.apply(self, device)
-
-    adapt = adapt
-    parameter_groups = accounting.parameter_groups
-    parameter_counts = accounting.parameter_counts
-    flops_per_token = accounting.flops_per_token
-    description = weights.description
-    load_weights = weights.load_weights
 
     @property
     def lr(self) -> float:
@@ -294,13 +330,9 @@ class LanguageModel(L.LightningModule):
         self.optim = replace(self.optim, lr=lr)
         self.hparams["optim"]["lr"] = lr
 
-    # Setting up
-
     def setup(self, stage: str) -> None:
-        trainer: Any = self.trainer
-        corpus = trainer.datamodule
-        self.corpus_layout = corpus.layout() if isinstance(corpus, BatchSource) else CorpusLayout()
-        packing.announce(self)
+        corpus = corpus_of(self.trainer)
+        self.corpus_layout = corpus.layout() if corpus else CorpusLayout()
         if stage == "fit" and self.init_from:
             self.load_weights(storage.read_checkpoint(self.init_from)["state_dict"], self.init_from)
             self.init_from = None
@@ -311,12 +343,49 @@ class LanguageModel(L.LightningModule):
                 f"the corpus's tokenizer ({theirs.name}, {theirs.vocab_size} ids) does not fit the model "
                 f"({ours.name}, {self.vocab_size} ids)",
             )
-        if stage == "fit":
-            self.accelerate(trainer.strategy.root_device)
-            if trainer.precision in PRECISION_WARNINGS and trainer.is_global_zero:
-                log.warning(PRECISION_WARNINGS[trainer.precision])
+        if self.corpus_layout.is_packed and not self.separates_documents:
+            notice = f"This {type(self).__name__} cannot keep packed conversations apart, so each one is padded."
+            if self.acceleration.compile not in (False, "auto"):
+                notice += " It runs uncompiled, unless you pass --data.pack false."
+            self._warn(notice)
+            self.acceleration.compile = False  # padded rows have too many shapes
         self.adapt()
-        self.objective.setup(self, trainer.strategy.root_device)
+        if stage == "fit":
+            self.accelerate()
+            if self.trainer.precision in PRECISION_WARNINGS:
+                self._warn(PRECISION_WARNINGS[self.trainer.precision])
+        self.objective.setup(self, self.trainer.strategy.root_device)
+
+    def _warn(self, message: str) -> None:
+        if self.trainer.is_global_zero:
+            log.warning(message)
+
+    def accelerate(self, device: object = None) -> None:
+        """Apply the options `compile` and `activation_checkpointing`."""
+        self.acceleration.apply(self.blocks, self.costs())
+
+    def adapt(self, stored: dict[str, Tensor] | None = None) -> None:
+        """Add the adapters that `lora` asks for, once. With `stored` weights, give the adapters their shapes."""
+        stored = stored if stored and TRAINED_TOKENS in stored else None
+        if self.adapters and stored and not self.adapters.fits(stored):
+            self.adapters.remove(merge=False)
+            self.adapters = None
+        if self.lora and not self.adapters:
+            new_tokens = [] if stored else self.new_token_ids()
+            parts = Parts(
+                self.adapted_module(),
+                list(self.blocks),
+                self.vocab_size,
+                self.tokenizer,
+                new_tokens,
+            )
+            self.adapters = Adapters(self, self.lora, parts, stored)
+
+    def merge_adapters(self, *, keep_updates: bool = True) -> None:
+        """Fold any adapters into the weights, or drop them. Either leaves a plain model."""
+        if self.adapters:
+            self.adapters.remove(merge=keep_updates)
+            self.adapters = self.lora = self.hparams["lora"] = None
 
     def teardown(self, stage: str) -> None:
         self.acceleration.release()
@@ -327,6 +396,12 @@ class LanguageModel(L.LightningModule):
         # Under a loss scaler, a fused optimiser would leave the gradients scaled while they are clipped.
         fused = not self._scales_loss
         optimizer = build_optimizer(groups, self.optim, fused=fused, transposed=self.transposed_weights())
+        if isinstance(optimizer, Muon):
+            device = self.trainer.strategy.root_device.type
+            # On a CPU, Muon's iteration runs in bfloat16 only if the model does. On a GPU it does at any precision.
+            if has_bfloat16(device) and (device == "cuda" or self.trainer.precision.startswith("bf16")):
+                optimizer.dtype = torch.bfloat16
+            optimizer.in_shares = self.trainer.world_size > 1
         # On resume, the optimiser's options come from `optim`, so that a branch can change them.
         for saved, group in zip(self._saved_groups, optimizer.param_groups, strict=False):
             saved.update((name, value) for name, value in group.items() if name not in ("params", "lr"))
@@ -416,9 +491,6 @@ class LanguageModel(L.LightningModule):
         if not self._scales_loss:  # a loss scaler skips the step by itself
             skip_if(failed, optimizer)  # the ranks agree, because their gradients are equal
         if isinstance(optimizer, Muon):
-            may_round = self.device.type == "cuda" or trainer.precision.startswith("bf16")
-            optimizer.dtype = torch.bfloat16 if may_round and has_bfloat16(self.device.type) else torch.float32
-            optimizer.in_shares = trainer.world_size > 1
             optimizer.update = fast(muon_update, "Muon", tolerance=0.5)  # its iteration magnifies bfloat16 rounding
 
     def current_lr(self, optimizer: Any) -> float:
@@ -431,9 +503,9 @@ class LanguageModel(L.LightningModule):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """Log right after the update, so that a step's row is written before any callback saves that step."""
         super().optimizer_step(*args, **kwargs)
-        trainer: Any = self.trainer
-        step = trainer.global_step + 1
-        if (trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0) or step == trainer.max_steps:
+        trainer, step = self.trainer, self.global_step + 1
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if (interval and step % interval == 0) or step == trainer.max_steps:
             self._report_training(step)
         elif self.totals.has_loss:  # a callback may monitor any step, and this does not wait for the device
             trainer.callback_metrics["train/loss"] = self.totals.recent_loss
@@ -488,7 +560,7 @@ class LanguageModel(L.LightningModule):
         self._scores[dataloader_idx].update(loss.nats, batch, loss.means, loss.count)
 
     def on_validation_epoch_end(self) -> None:
-        trainer: Any = self.trainer
+        trainer = self.trainer
         scores: dict[str, float] = {}
         for index, metric in self._scores.items():
             suffix = f"/dataloader_idx_{index}" if index else ""  # the first loader's names are the plain ones
@@ -498,9 +570,9 @@ class LanguageModel(L.LightningModule):
             if trainer.num_sanity_val_steps == math.inf:  # a check of the whole split is the score before training
                 self.results |= {f"before/val/{name}": value for name, value in scores.items()}
             return
-        prefix, split = ("test", "test") if trainer.testing else ("val", "validation")
-        if isinstance(trainer.datamodule, BatchSource):
-            scores["partial"] = int(trainer.datamodule.is_partial(split))
+        if corpus := corpus_of(trainer):
+            scores["partial"] = int(corpus.is_partial("test" if trainer.testing else "validation"))
+        prefix = "test" if trainer.testing else "val"
         metrics = {f"{prefix}/{name}": value for name, value in scores.items()}
         if trainer.state.fn == "fit":
             self.report(metrics)
@@ -523,6 +595,35 @@ class LanguageModel(L.LightningModule):
 
     # Checkpoints
 
+    def description(self) -> dict[str, Any]:
+        """Everything besides the weights that is needed to rebuild the model, in plain types."""
+        described = {
+            "format": migrate.FORMAT,
+            "class_path": self.class_path,
+            "settings": self.settings(),
+            "tokenizer": self.tokenizer.stored() if self.tokenizer else None,
+        }
+        if self.adapters:  # `storage` writes these tensors once, beside the checkpoints
+            parameters = self.named_parameters(remove_duplicate=False)
+            described["frozen"] = [name for name, parameter in parameters if not parameter.requires_grad]
+        return described
+
+    @classmethod
+    def from_stored(cls, settings: dict[str, Any], trusted: Iterable[str] = ()) -> Self:
+        """Rebuild the layers from a file's settings. `trusted` are the class paths that the user has named."""
+        require_trusted(cls.named_classes(settings), trusted)
+        return cls.from_settings(settings)
+
+    def load_weights(self, weights: dict[str, Tensor], origin: object) -> None:
+        """Like `load_state_dict`, but the error names `origin` and the first tensor that does not fit."""
+        if TRAINED_TOKENS in weights:
+            require(self.lora, f"{origin} has LoRA adapters, and this model has none: give it the same lora settings")
+            self.adapt(weights)
+        require_fit(self, weights, origin)
+        check_ties(self, weights, origin)
+        self.load_state_dict(weights)
+        self.has_weights = True
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         progress = {"totals": self.totals.state_dict(), "results": self.results, "compiles": self.acceleration.choice}
         checkpoint[storage.KEY] = self.description() | progress
@@ -531,7 +632,7 @@ class LanguageModel(L.LightningModule):
         checkpoint.update(migrate.checkpoint(checkpoint))  # a plain Trainer reads the file by itself
         saved = checkpoint[storage.KEY]
         self.adapt(checkpoint["state_dict"])
-        weights.check_ties(self, checkpoint["state_dict"], "the checkpoint")
+        check_ties(self, checkpoint["state_dict"], "the checkpoint")
         if self.tokenizer is None and saved["tokenizer"]:
             self.tokenizer = tokenizer_from_state(saved["tokenizer"])
         if self._trainer and self.trainer.state.fn == "fit" and "optimizer_states" in checkpoint:
@@ -551,7 +652,7 @@ class LanguageModel(L.LightningModule):
         changes.pop("weights_only", None)
         strict = changes.pop("strict", None)
         checkpoint = storage.read_checkpoint(checkpoint_path)
-        model = cls.from_settings(checkpoint[storage.KEY]["settings"] | changes)
+        model = cls.from_stored(checkpoint[storage.KEY]["settings"] | changes, trusted=cls.named_classes(changes))
         if strict is False:
             model.load_state_dict(checkpoint["state_dict"], strict=False)
         else:

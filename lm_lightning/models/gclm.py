@@ -52,6 +52,10 @@ class GlobalConv(nn.Module):
             return (x.flip(1) * self.kernel.T).sum(1, keepdim=True)
         return causal_fft_conv(x, self.kernel, self.fft_size)[:, -time:]
 
+    def mixing_flops(self) -> float:
+        """The FFTs, minus the direct convolution that the base class counts for the kernel's weights."""
+        return 5 * math.log2(self.fft_size) * len(self.kernel) - 2 * self.kernel.numel()
+
 
 class Block(nn.Module):
     def __init__(self, width: int, ffn_width: int, local: LocalConv, long: GlobalConv | None, dropout: float) -> None:
@@ -148,6 +152,24 @@ class GCLM(LanguageModel):
         return {name: 2 * rate for name, rate in rates.items()} if "muon_lr" in rates else {}
 
     def mixing_flops(self, seq_len: int) -> float:
-        """The FFTs, minus the direct convolution that the base class counts for the global kernels' weights."""
-        kernels = [block.global_conv.kernel for block in self.blocks if isinstance(block.global_conv, GlobalConv)]
-        return sum(5 * math.log2(self.fft_size) * len(kernel) - 2 * kernel.numel() for kernel in kernels)
+        return sum(module.mixing_flops() for module in self.modules() if isinstance(module, GlobalConv))
+
+
+class Convolutions(nn.Module):
+    """The mixer `gclm` of a `Hybrid`: the local convolution, and then the global one."""
+
+    has_norm = True
+    unlimited_context = True
+
+    def __init__(self, width: int, local_kernel: int = 5, global_kernel: int = 256) -> None:
+        super().__init__()
+        require_positive(local_kernel=local_kernel, global_kernel=global_kernel)
+        self.local_conv = LocalConv(width, local_kernel)
+        self.global_conv = GlobalConv(width, global_kernel, fft_size=4 << (global_kernel - 1).bit_length())
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        local = self.local_conv(x, cache)
+        return local + self.global_conv(x + local, cache)
+
+    def mixing_flops(self, seq_len: int) -> float:
+        return self.global_conv.mixing_flops()

@@ -13,8 +13,15 @@ from torch import Tensor, nn
 from lm_lightning.errors import require, require_fraction, require_positive
 from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
-from lm_lightning.models.layers import FeedForward, RMSNorm, rotary_at, rotate
-from lm_lightning.models.layers.attention import attention_mask, causal_attention, with_past_keys
+from lm_lightning.models.layers import (
+    AttentionWeights,
+    FeedForward,
+    RMSNorm,
+    attention_mask,
+    causal_attention,
+    rotary_at,
+    with_past_keys,
+)
 
 
 class ValueEmbedding(nn.Module):
@@ -32,21 +39,15 @@ class ValueEmbedding(nn.Module):
         return gates[..., None] * self.table(ids).unflatten(-1, (gates.shape[-1], -1))
 
 
-class Attention(nn.Module):
+class Attention(AttentionWeights):
     def __init__(self, width: int, heads: int, kv_heads: int, head_dim: int, qk_norm: bool) -> None:
-        super().__init__()
-        self.heads, self.kv_heads = heads, kv_heads
-        self.qkv = nn.Linear(width, (heads + 2 * kv_heads) * head_dim, bias=False)
-        self.qk_norm = RMSNorm(head_dim) if qk_norm else nn.Identity()  # one gain for queries and keys
-        self.out = nn.Linear(heads * head_dim, width, bias=False)
+        super().__init__(width, heads, kv_heads, head_dim, qk_norm)
         self.value_embedding: ValueEmbedding | None = None
 
     def forward(
         self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: Cache | None, ids: Tensor | None = None
     ) -> Tensor:
-        heads = self.qkv(x).unflatten(-1, (self.heads + 2 * self.kv_heads, -1))  # (batch, time, heads, head_dim)
-        qk, v = heads.split([self.heads + self.kv_heads, self.kv_heads], 2)
-        q, k = rotate(self.qk_norm(qk), rotary).split([self.heads, self.kv_heads], 2)
+        q, k, v = self.project(x, rotary)
         if self.value_embedding is not None:
             v = v + self.value_embedding(x, ids).to(v.dtype)
         k, v = with_past_keys(cache, self, k, v)
@@ -61,7 +62,6 @@ class Block(nn.Module):
         self.feed_forward_norm = RMSNorm(width)
         self.feed_forward = feed_forward
         self.dropout = nn.Dropout(dropout)
-        nn.init.zeros_(attention.out.weight)
         nn.init.zeros_(feed_forward.down.weight)
 
     def forward(

@@ -9,10 +9,10 @@ at once, which turns each into an affine map of the state, and then apply the ma
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lm_lightning.ops import fla, kernels
+from lm_lightning.ops.chunks import split_time
 
 CHUNK = 32  # we divide by a chunk's total decay, a factor of at most e^(0.607 x 32), which float32 holds easily
 
@@ -48,9 +48,8 @@ def _chunked(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
     steps = min(CHUNK, time)
 
     def chunks(x: Tensor) -> Tensor:
-        """Reshape to (chunks x batch x heads, steps, size). Padding with zeros leaves the state unchanged."""
-        x = F.pad(x, (0, 0, 0, 0, 0, -time % steps)) if time % steps else x
-        return x.unflatten(1, (-1, steps)).permute(1, 0, 3, 2, 4).reshape(-1, steps, size)
+        """Reshape to (chunks x batch x heads, steps, size)."""
+        return split_time(x, steps).permute(1, 0, 3, 2, 4).reshape(-1, steps, size)
 
     r, log_decay, k, v, alpha, beta = map(chunks, inputs)
     eye = torch.eye(steps, dtype=v.dtype, device=v.device)

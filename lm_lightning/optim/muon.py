@@ -127,8 +127,7 @@ class Muon(torch.optim.AdamW):
 
     def _stacks(self, group: dict[str, Any]) -> list[Stack]:
         by_shape = defaultdict(list)
-        layouts = group.get("transposed") or [False] * len(group["params"])  # older checkpoints have no such key
-        for parameter, transposed in zip(group["params"], layouts, strict=True):
+        for parameter, transposed in zip(group["params"], group["transposed"], strict=True):
             if parameter.grad is not None:
                 by_shape[parameter.shape, transposed].append(parameter)
                 if not self.state[parameter]:  # Adam's loader expects a step count in every state

@@ -8,20 +8,22 @@ import importlib.util
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lm_lightning.batch import Batch
 from lm_lightning.errors import require
 from lm_lightning.ops import frozen
 from lm_lightning.ops.modes import has_bfloat16
-from lm_lightning.step import estimates
+from lm_lightning.step.accounting import Costs
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +66,12 @@ class Acceleration:
         """The time that this `fit` has spent on compiling."""
         return sum(part.seconds for part in (self._loss, *self._updates.values()) if part)
 
-    def apply(self, model: Any, device: torch.device) -> None:
+    def apply(self, blocks: Iterable[nn.Module], costs: Costs) -> None:
         """Change the blocks in place, so that their parameters keep their names."""
         self.release()
-        self.choice = None
-        for block in model.blocks:
-            if self.recompute:
+        self.choice, self._blocks, self._costs = None, list(blocks), costs
+        if self.recompute:
+            for block in self._blocks:
                 block.forward = partial(_recomputed, block)
 
     def release(self) -> None:
@@ -78,7 +80,7 @@ class Acceleration:
             torch.compiler.reset()
         self._has_decided, self._loss, self._updates = False, None, {}
 
-    def loss(self, function: Callable[..., Any], model: Any, batch: Any, *args: Any) -> Any:
+    def loss(self, function: Callable[..., Any], model: LightningModule, batch: Batch, *args: Any) -> Any:
         """Return `function(model, batch, *args)`, which starts with a micro-batch's loss."""
         if not self._has_decided:
             self._has_decided = True
@@ -104,7 +106,7 @@ class Acceleration:
         return self._updates[function]
 
     @contextmanager
-    def accumulating(self, model: Any) -> Iterator[None]:
+    def accumulating(self, model: LightningModule) -> Iterator[None]:
         """Surround a backward pass. It adds the gradients up in one operation, where autograd takes one for each."""
         if not self._has_decided and self.compile not in ("auto", False):
             self._has_decided = True
@@ -113,7 +115,7 @@ class Acceleration:
             with self._timed_if_unchecked(model):
                 yield
             return
-        parameters = list(model.parameters())
+        parameters: list[Any] = list(model.parameters())
         fresh = [parameter for parameter in parameters if parameter.grad is None]
         # DDP averages whatever `grad` holds during the backward pass, so there autograd has to do the adding.
         earlier = {p: p.grad for p in parameters if p.grad is not None and self._is_alone}
@@ -130,24 +132,24 @@ class Acceleration:
         for parameter, gradient in earlier.items():
             parameter.grad = gradient
 
-    def _timed_if_unchecked(self, model: Any) -> Any:
+    def _timed_if_unchecked(self, model: LightningModule) -> Any:
         """A sharded model has no comparison to compile in, so its first step counts as compilation."""
         is_first = self.is_compiled and self._loss.sharded and model.global_step == self._first_step
         return self._loss.timed() if is_first else nullcontext()
 
-    def _compile_loss(self, function: Callable[..., Any], model: Any, tokens: int) -> Any:
+    def _compile_loss(self, function: Callable[..., Any], model: LightningModule, tokens: int) -> Any:
         trainer, is_auto, on_gpu = model.trainer, self.compile == "auto", model.device.type in GPUS
         sharded = isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy)
         if is_auto and on_gpu and self.choice is None:
             self.choice = self._is_worth_compiling(model, tokens, sharded)
-        if not (on_gpu and self.choice if is_auto else self.compile):
+        is_wanted = (on_gpu and self.choice) if is_auto else self.compile
+        if not is_wanted:
             return None
         if missing := missing_compiler(model.device):
             log.warning(f"Compiling needs {missing}, which was not found. The run continues uncompiled.")
             return None
 
-        mode = "reduce-overhead" if is_auto else "default" if self.compile is True else str(self.compile)
-        graphs, tunes = MODES[mode]
+        graphs, tunes = MODES[{"auto": "reduce-overhead", True: "default"}.get(self.compile, str(self.compile))]
         graphs = graphs and on_gpu
         if graphs and (self.recompute or sharded):
             graphs = False
@@ -160,17 +162,17 @@ class Acceleration:
         self._is_alone = trainer.world_size == 1 and not sharded
         self._first_step = trainer.global_step
         options = {"triton.cudagraphs": graphs, "max_autotune": tunes}
-        return CompiledLoss(function, allow_breaks=not is_auto, sharded=sharded, **options)
+        return CompiledLoss(function, self._blocks, allow_breaks=not is_auto, sharded=sharded, **options)
 
-    def _is_worth_compiling(self, model: Any, tokens: int, sharded: bool) -> bool:
+    def _is_worth_compiling(self, model: LightningModule, tokens: int, sharded: bool) -> bool:
         trainer = model.trainer
         batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
-        seconds = min(batches * estimates.eager_seconds(model, tokens), self.budget_seconds or float("inf"))
+        seconds = min(batches * self._costs.eager_seconds(tokens), self.budget_seconds or float("inf"))
         if sharded:
             log.info(
                 "FSDP cannot be captured whole, so the run is uncompiled. --model.compile true compiles its parts."
             )
-        elif seconds < 2 * estimates.compile_seconds(model):
+        elif seconds < 2 * self._costs.compile_seconds():
             log.info("The run is too short to repay compiling. --model.compile reduce-overhead compiles it anyway.")
         else:
             return True

@@ -16,12 +16,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
 from torch._dynamo import exc as dynamo_errors
 from torch._functorch import config as autograd_config
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from lm_lightning.batch import Batch
 from lm_lightning.errors import UserError, is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -100,16 +102,15 @@ class Compiled:
         norms = [float(tensor.float().norm()) for tensor in wanted]
         for index, (error, scale) in enumerate(zip(_distances(found, wanted), scales or norms, strict=True)):
             rounding = norms[index] * max(1e-4, torch.finfo(wanted[index].dtype).eps)
-            if (
-                math.isfinite(scale + rounding) and not error <= self.tolerance * scale + rounding
-            ):  # else a skipped step
+            allowed = self.tolerance * scale + rounding
+            if math.isfinite(allowed) and not error <= allowed:  # a step that is not finite is skipped anyway
                 raise Mismatch(f"its compiled {name} is off by {error:.2g}, where the plain one has size {scale:.2g}")
 
 
 class _Pass:
     """A compiled forward pass, with all that is needed to repeat it and its backward pass the plain way."""
 
-    def __init__(self, model: Any, args: tuple[Any, ...]) -> None:
+    def __init__(self, model: LightningModule, args: tuple[Any, ...]) -> None:
         self.model, self.args = model, args
         self.generator = torch.cuda if model.device.type == "cuda" else torch
         self.random_state = self.generator.get_rng_state()
@@ -127,9 +128,17 @@ class CompiledLoss(Compiled):
 
     LOSS_SCALE = 2.0**10  # keeps float16 gradients from underflowing during the comparison
 
-    def __init__(self, function: Callable[..., Any], *, allow_breaks: bool, sharded: bool, **options: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        blocks: list[nn.Module],
+        *,
+        allow_breaks: bool,
+        sharded: bool,
+        **options: bool,
+    ) -> None:
         super().__init__(function, "The training step", 0.25, **options)
-        self.allow_breaks, self.sharded = allow_breaks, sharded
+        self.blocks, self.allow_breaks, self.sharded = blocks, allow_breaks, sharded
         self.has_graphs = options["triton.cudagraphs"]
         self._pending: _Pass | None = None
         if sharded:  # FSDP's hooks break the graph, and they only work with `backward`, so there is no comparison
@@ -138,7 +147,7 @@ class CompiledLoss(Compiled):
         self._shape: torch.Size | None = None
         self._has_seen_other_shape = False
 
-    def __call__(self, model: Any, batch: Any, *args: Any) -> Any:
+    def __call__(self, model: LightningModule, batch: Batch, *args: Any) -> Any:
         self._shape = self._shape or batch["inputs"].shape
         if self.fast and batch["inputs"].shape != self._shape:  # each shape would take as long to compile as the first
             if not self._has_seen_other_shape:
@@ -189,7 +198,7 @@ class CompiledLoss(Compiled):
                     loss = self.plain(model, *pending.args)[0]
                 loss.backward(pending.loss_gradient)
 
-    def _forward(self, model: Any, *args: Any) -> tuple[Any, ...]:
+    def _forward(self, model: LightningModule, *args: Any) -> tuple[Any, ...]:
         """Run the compiled function, for training and for the comparison alike.
 
         torch replays a backward graph only if the same outputs of the forward graph have been freed, and otherwise
@@ -200,8 +209,8 @@ class CompiledLoss(Compiled):
         loss, *others = self.fast(model, *args)
         return loss.clone(), *others
 
-    def _check(self, model: Any, *args: Any) -> None:
-        with _recomputing(model):  # so that the plain pass fits beside the memory that CUDA graphs hold
+    def _check(self, model: LightningModule, *args: Any) -> None:
+        with _recomputing(self.blocks):  # so that the plain pass fits beside the memory that CUDA graphs hold
             loss, gradients = self._loss_and_gradients(self.plain, model, *args)
         with self._or_give_up():
             try:
@@ -220,7 +229,7 @@ class CompiledLoss(Compiled):
             floor = 0.02 * float(torch.nn.utils.get_total_norm(gradients))
             self._compare("gradient", found, gradients, [float(each.float().norm()) + floor for each in gradients])
 
-    def _loss_and_gradients(self, function: Any, model: Any, *args: Any) -> tuple[Tensor, list[Tensor]]:
+    def _loss_and_gradients(self, function: Any, model: LightningModule, *args: Any) -> tuple[Tensor, list[Tensor]]:
         """Run both passes, and leave the gradients, the buffers and the random state as they were."""
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         with _leaving_no_trace(model):
@@ -231,7 +240,7 @@ class CompiledLoss(Compiled):
 
 
 @contextmanager
-def _leaving_no_trace(model: Any) -> Iterator[None]:
+def _leaving_no_trace(model: LightningModule) -> Iterator[None]:
     """Restore the model's buffers and the random state afterwards."""
     device, buffers = model.device, {name: buffer.clone() for name, buffer in model.named_buffers()}
     try:
@@ -245,9 +254,9 @@ def _leaving_no_trace(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _recomputing(model: Any) -> Iterator[None]:
+def _recomputing(blocks: list[nn.Module]) -> Iterator[None]:
     """Turn activation checkpointing on for a while."""
-    own_forwards = {block: vars(block).get("forward") for block in model.blocks}
+    own_forwards = {block: vars(block).get("forward") for block in blocks}
     for block in own_forwards:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     try:

@@ -5,14 +5,16 @@ import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lm_lightning.errors import UserError, require, require_fraction, require_positive
 from lm_lightning.ops import frozen
 from lm_lightning.ops.modes import is_eager_cpu_training, matmul_dtype
+from lm_lightning.tokenization import Tokenizer
 from lm_lightning.tokenization.chat import ChatTemplate
 
 TRAINED_TOKENS = "lora_tokens"
@@ -49,32 +51,20 @@ class LoraSettings:
         require(self.base in (None, "bfloat16", "nf4"), f"lora.base is bfloat16, nf4 or null, not {self.base}")
 
 
-def adapt(model: Any, stored: dict[str, Tensor] | None = None) -> None:
-    """Add the adapters that `model.lora` asks for, once. With `stored` weights, give the adapters their shapes."""
-    stored = stored if stored and TRAINED_TOKENS in stored else None
-    if model.adapters and stored and not model.adapters.fits(stored):
-        settings = model.lora, model.hparams["lora"]
-        model.adapters.remove(merge=False)
-        model.lora, model.hparams["lora"] = settings
-    if model.lora and not model.adapters:
-        model.adapters = Adapters(model, stored)
+def _unfamiliar_markers(tokenizer: Tokenizer | None, head: nn.Linear | None) -> list[int]:
+    """The markers of a chat template that the frozen weights may never have learnt.
 
-
-def unfamiliar_tokens(model: Any, head: nn.Module | None) -> list[int]:
-    """The tokens that frozen weights may never have learnt: new ones, and the markers of an unfamiliar chat template.
-
-    A template is unfamiliar if it is another model's, or if it came with a base model that was never trained on it.
+    That is so if the template is another model's, or if it came with a base model that was never trained on it.
     """
-    tokens = set(model.new_token_ids())
-    if model.tokenizer and model.tokenizer.chat_template:
-        template = ChatTemplate(model.tokenizer)
-        if template.source != template.own or (head and any(_is_unlearnt(head, end) for end in template.stop_ids)):
-            tokens.update(template.marker_ids)
-    return sorted(tokens)
+    if not (tokenizer and tokenizer.chat_template):
+        return []
+    template = ChatTemplate(tokenizer)
+    is_unlearnt = head and any(_is_unlearnt(head, end) for end in template.stop_ids)
+    return list(template.marker_ids) if template.source != template.own or is_unlearnt else []
 
 
 @torch.no_grad()
-def _is_unlearnt(head: Any, token: int) -> bool:
+def _is_unlearnt(head: nn.Linear, token: int) -> bool:
     """Tokens that were never a target all end up with nearly the same row, so the model cannot prefer one of them."""
     row = head.weight[token].float()
     distances = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.weight.split(4096)])
@@ -83,31 +73,41 @@ def _is_unlearnt(head: Any, token: int) -> bool:
 
 
 def merge(model: Any) -> None:
-    """Fold any adapters into the weights, which leaves a plain model."""
-    if model.adapters:
-        model.adapters.remove(merge=True)
+    model.merge_adapters()
+
+
+class Parts(NamedTuple):
+    """What LoRA needs to know about a model."""
+
+    root: nn.Module  # the adapters' layers are named from here
+    blocks: list[nn.Module]
+    vocab_size: int
+    tokenizer: Tokenizer | None
+    new_token_ids: list[int]
 
 
 class Adapters:
-    """Adds adapters to a model, in place.
+    """Adds adapters to a model, in place. The rows of tokens that the frozen weights have never learnt train too.
 
-    Args:
-        model: A `LanguageModel` with `lora` settings.
-        stored: Weights that are about to be loaded. They say which token rows train and which layers are compressed.
+    `stored` are weights that are about to be loaded. They say which token rows train and which layers are compressed.
     """
 
-    def __init__(self, model: Any, stored: dict[str, Tensor] | None = None) -> None:
+    def __init__(
+        self, model: LightningModule, settings: LoraSettings, parts: Parts, stored: dict[str, Tensor] | None
+    ) -> None:
         import peft
 
-        settings: LoraSettings = model.lora
-        root = model.adapted_module()
+        root = parts.root
         modes = {module: module.training for module in model.modules()}
         self.model, self.root, self.dtype = model, root, next(model.parameters()).dtype
-        layers, tables = _linear_layers(model, root), _token_tables(model, root)
-        head = next((table for table in tables.values() if isinstance(table, nn.Linear)), None)
-        tokens = stored[TRAINED_TOKENS].tolist() if stored else unfamiliar_tokens(model, head)
+        layers, tables = _linear_layers(model, parts), _token_tables(parts)
+        if stored:
+            tokens = stored[TRAINED_TOKENS].tolist()
+        else:
+            head = next((table for table in tables.values() if isinstance(table, nn.Linear)), None)
+            tokens = sorted({*parts.new_token_ids, *_unfamiliar_markers(parts.tokenizer, head)})
         tables = tables if tokens else {}
-        compressible = [layer for layer in [*layers.values(), *_experts(model)] if frozen.matrix_names(layer)]
+        compressible = [layer for layer in [*layers.values(), *_experts(parts.blocks)] if frozen.matrix_names(layer)]
         if settings.targets is not None:
             known = sorted({name.rpartition(".")[2] for name in layers})
             for target in settings.targets:
@@ -128,8 +128,8 @@ class Adapters:
             raise UserError(f"peft cannot adapt this model: {error!s:.300} Choose with --model.lora.targets") from error
 
         if len(tables) == 2 and len({id(table.weight) for table in tables.values()}) == 1:
-            embedding, head = (root.get_submodule(f"{name}.token_adapter") for name in tables)
-            head.trainable_tokens_delta = embedding.trainable_tokens_delta  # tied tables must stay equal
+            embedding, tied = (root.get_submodule(f"{name}.token_adapter") for name in tables)
+            tied.trainable_tokens_delta = embedding.trainable_tokens_delta  # tied tables must stay equal
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()  # in 16 bits, most updates would be rounded away
@@ -161,10 +161,12 @@ class Adapters:
         """Leave a plain model, whose weights include the updates if `merge` is true."""
         for layer in self.compressed:
             frozen.expand(layer, self.dtype)
-        self.tuner.merge_and_unload() if merge else self.tuner.unload()
+        if merge:
+            self.tuner.merge_and_unload()
+        else:
+            self.tuner.unload()
         delattr(self.model, TRAINED_TOKENS)
         self.model.requires_grad_(True)
-        self.model.adapters = self.model.lora = self.model.hparams["lora"] = None
 
 
 def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
@@ -179,36 +181,39 @@ def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _linear_layers(model: Any, root: nn.Module) -> dict[str, nn.Module]:
+def _linear_layers(model: LightningModule, parts: Parts) -> dict[str, nn.Module]:
     """The blocks' linear layers that a forward pass calls. An adapter could not reach a weight that is only read."""
-    inside = {module for block in model.blocks for module in block.modules()}
+    inside = {module for block in parts.blocks for module in block.modules()}
     found = {
         name: module
-        for name, module in root.named_modules()
+        for name, module in parts.root.named_modules()
         # Which experts are called depends on the weights.
         if module in inside and ".experts." not in name
         if isinstance(module, nn.Linear) or frozen.is_linear(module)
     }
-    if getattr(getattr(root, "config", None), "model_type", None) in MAMBA_FAMILIES:
+    if getattr(getattr(parts.root, "config", None), "model_type", None) in MAMBA_FAMILIES:
         found = {name: layer for name, layer in found.items() if not name.endswith(".out_proj")}
     called = set()
     with ExitStack() as hooks:
         for layer in found.values():
             hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: called.add(layer)))
-        model.eval().features(torch.zeros(1, 2, dtype=torch.long, device=model.device))
+        model.eval()(torch.zeros(1, 2, dtype=torch.long, device=model.device))
     return {name: layer for name, layer in found.items() if layer in called}
 
 
-def _experts(model: Any) -> list[nn.Module]:
+def _experts(blocks: list[nn.Module]) -> list[nn.Module]:
     """A mixture's routed experts, which get no adapter: modules with stacked matrices, or a list of linear layers."""
-    modules = (pair for block in model.blocks for pair in block.named_modules(prefix="block"))
+    modules = (pair for block in blocks for pair in block.named_modules(prefix="block"))
     return [module for name, module in modules if ".experts." in name or type(module).__name__.endswith("Experts")]
 
 
-def _token_tables(model: Any, root: nn.Module) -> dict[str, Any]:
+def _token_tables(parts: Parts) -> dict[str, nn.Embedding | nn.Linear]:
     """The embedding and the head, by name."""
-    modules = [(name, module) for name, module in root.named_modules() if isinstance(module, nn.Embedding | nn.Linear)]
-    tables = [(name, module) for name, module in modules if len(module.weight) == model.vocab_size]
+    tables = [
+        (name, module)
+        for name, module in parts.root.named_modules()
+        if isinstance(module, nn.Embedding | nn.Linear) and len(module.weight) == parts.vocab_size
+    ]
     embeddings = [table for table in tables if isinstance(table[1], nn.Embedding)]
     heads = [table for table in tables if isinstance(table[1], nn.Linear)]
     return dict(embeddings[:1] + heads[-1:])

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from lm_lightning import UserError, checkpoint, load, storage
 from lm_lightning.models import Pretrained
 from lm_lightning.ops.frozen import hide_bfloat16
-from lm_lightning.step import lora
 from tests.finetune.chats import END, START, chat_tokenizer, tune
 from tests.models.families import tiny_config, write_model
 from tests.models.lively import lively
@@ -56,7 +55,7 @@ def test_a_compressed_base_is_smaller_and_has_the_gradients_of_its_own_merged_we
     assert 0 < (logits - exact(IDS)).norm() < error * logits.norm()
     model.embedding.weight.requires_grad_(True)
     found = torch.autograd.grad(model(IDS).sin().sum(), model.embedding.weight)
-    lora.merge(model)
+    model.merge_adapters()
     assert_close(found, torch.autograd.grad(model(IDS).sin().sum(), model.embedding.weight), atol=1e-3, rtol=1e-3)
 
 
@@ -105,7 +104,7 @@ def test_every_kind_of_frozen_matrix_is_compressed_and_keeps_its_gradients(kind,
     embedding = next(module for module in model.modules() if isinstance(module, torch.nn.Embedding)).weight
     embedding.requires_grad_(True)
     found = torch.autograd.grad(model(IDS).sin().sum(), embedding)
-    lora.merge(model)
+    model.merge_adapters()
     assert_close(found, torch.autograd.grad(model(IDS).sin().sum(), embedding), atol=1e-3, rtol=1e-3)
 
 
@@ -213,8 +212,8 @@ def test_only_the_rows_of_new_and_unfamiliar_tokens_train(tmp_path, colours):
     run(*tune(tmp_path / "run", plain, colours, *extra))
     stored = storage.read_checkpoint(tmp_path / "run")
     frozen, tuned = (checkpoint.restore(stored, "", None, merge=False) for _ in range(2))
-    frozen.adapters.remove(merge=False)
-    lora.merge(tuned)
+    frozen.merge_adapters(keep_updates=False)
+    tuned.merge_adapters()
     for table in ("get_input_embeddings", "get_output_embeddings"):
         before, after = (getattr(model.network, table)().weight for model in (frozen, tuned))
         assert (before != after).any(1).nonzero().flatten().tolist() == [258]

@@ -15,7 +15,7 @@ every_architecture = pytest.mark.parametrize("name", TINY)
 
 def ready(name, device=CPU, **settings):
     model = randomised(tiny(name, **settings)).to(device).train()
-    model.accelerate(device)
+    model.accelerate()
     return model
 
 

@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lm_lightning import UserError
 from lm_lightning.checks.suite import randomised, run_checks
-from lm_lightning.models.layers.feed_forward import FeedForward
+from lm_lightning.models.layers import FeedForward
 from tests.models.losses import loss_of
 from tests.models.tiny import tiny
 

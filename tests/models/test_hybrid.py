@@ -11,8 +11,8 @@ from lm_lightning import UserError, checkpoint, load
 from lm_lightning.checks import run_checks
 from lm_lightning.checks.suite import randomised
 from lm_lightning.models import Cache, Hybrid
-from lm_lightning.models.hybrid import mixers
 from lm_lightning.models.hybrid.attention import Attention, SlidingAttention
+from lm_lightning.models.hybrid.model import MIXERS
 from lm_lightning.models.hybrid.recurrent import GatedDeltaNet, Mamba2
 from tests.runs import result, run
 
@@ -101,7 +101,7 @@ def test_the_borrowed_mixers_pass_every_check():  # the other four are in the ti
     assert [each for each in run_checks(hybrid("gclm", "rwkv7")) if each.status != "pass"] == []
 
 
-@pytest.mark.parametrize("name", sorted(mixers.MIXERS.keys() - {"attention"}))
+@pytest.mark.parametrize("name", sorted(MIXERS.keys() - {"attention"}))
 @torch.no_grad()
 def test_decoding_past_the_window_is_exact_and_its_state_does_not_grow(name):
     model, ids, cache = randomised(hybrid(name)).eval(), torch.randint(64, (2, 300)), Cache()
@@ -126,8 +126,8 @@ def test_the_list_names_each_layer_and_repeats_over_more_layers():
 @pytest.mark.parametrize(
     ("names", "settings", "message"),
     [
-        (["mamba"], {}, r"no mixer 'mamba' \(did you mean mamba2\?\): choose from attention, sliding"),
-        (["no_such.Mixer"], {}, "cannot import the mixer no_such.Mixer"),
+        (["mamba"], {}, r"no mixer 'mamba': choose from attention, sliding"),
+        (["no_such.Mixer"], {}, "cannot import no_such.Mixer"),
         (["os.system"], {}, "not an nn.Module"),
         ([{"class_path": "mamba2", "init_args": {"size": 3}}], {}, "mamba2 takes .*state_size"),
         ([{"name": "mamba2"}], {}, "a mixer is a name, or a dict"),
@@ -149,7 +149,6 @@ def own(tmp_path, monkeypatch):
 
     def forget():
         sys.modules.pop("own", None)
-        mixers._trusted_modules.clear()
 
     yield forget
     forget()

@@ -12,7 +12,8 @@ import torch
 from torch.testing import assert_close
 
 from lm_lightning import UserError, models
-from lm_lightning.step import acceleration, estimates
+from lm_lightning.step import acceleration
+from lm_lightning.step.accounting import Costs
 from lm_lightning.training import callbacks, hardware
 from tests.models.test_pretrained import OLMOE
 from tests.models.tiny import TINY
@@ -108,7 +109,7 @@ class Counting(models.GPT):
 
 @pytest.fixture
 def long_run(monkeypatch):
-    monkeypatch.setattr(estimates, "compile_seconds", lambda model: 0)
+    monkeypatch.setattr(Costs, "compile_seconds", lambda model: 0)
 
 
 def test_auto_runs_a_model_that_cannot_be_captured_the_plain_way_and_says_why(compiler, long_run, caplog):
@@ -221,7 +222,7 @@ def test_without_a_compiler_the_model_says_so_and_trains_uncompiled(monkeypatch,
 def test_auto_leaves_a_cpu_and_a_short_run_uncompiled(compiler, monkeypatch, caplog):
     assert fit().acceleration.choice is False and "too short to repay" in caplog.text
     monkeypatch.setattr(acceleration, "GPUS", ("cuda",))
-    monkeypatch.setattr(estimates, "compile_seconds", lambda model: 0)
+    monkeypatch.setattr(Costs, "compile_seconds", lambda model: 0)
     assert fit().acceleration.choice is None and compiler.graphs == 0
 
 
@@ -238,8 +239,8 @@ def test_a_compiled_run_skips_a_bad_step_and_resumes_exactly_with_its_choices(tm
     extra += [*plant("NotFinite", first=5, last=5), "--save_every", 4, "--keep_checkpoints", 3]
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
     with monkeypatch.context() as patch:
-        patch.setattr(estimates, "compile_seconds", lambda model: 0)
-        patch.setattr(estimates, "micro_batches_to_merge", lambda *_: 2)
+        patch.setattr(Costs, "compile_seconds", lambda model: 0)
+        patch.setattr(Costs, "micro_batches_to_merge", lambda *_: 2)
         monkeypatch.setattr(hardware, "gpu_memory", lambda device: 2**34)
         run(*tiny(tmp_path / "whole", story, *extra, steps=6))
     assert compiler.graphs == 4 and column(tmp_path / "whole", "train/skipped_steps") == [0, 0, 0, 0, 1, 1]
@@ -255,9 +256,9 @@ def test_a_compiled_run_skips_a_bad_step_and_resumes_exactly_with_its_choices(tm
 def test_tiny_micro_batches_are_merged_as_far_as_memory_allows():
     with torch.device("meta"):
         long, large = models.GCLM(11_709, 8192), models.GPT(50_257, 1024, width=768, layers=12, heads=12)
-    assert [estimates.micro_batches_to_merge(long, 8192, 8, gb * 2**30) for gb in (80, 24, 8, 1)] == [8, 8, 2, 1]
-    assert estimates.micro_batches_to_merge(large, 16 * 1024, 32, 80 * 2**30) == 1
-    assert estimates.eager_seconds(large, 16 * 1024) == pytest.approx(0.084, rel=0.5)  # measured on an H200
+    assert [long.costs().micro_batches_to_merge(8192, 8, gb * 2**30) for gb in (80, 24, 8, 1)] == [8, 8, 2, 1]
+    assert large.costs().micro_batches_to_merge(16 * 1024, 32, 80 * 2**30) == 1
+    assert large.costs().eager_seconds(16 * 1024) == pytest.approx(0.084, rel=0.5)  # measured on an H200
 
 
 def test_a_dry_run_prints_the_cost_and_keeps_nothing(tmp_path, story, capsys, monkeypatch):

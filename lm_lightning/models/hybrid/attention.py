@@ -2,15 +2,15 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lm_lightning.errors import require, require_positive
 from lm_lightning.models.cache import Cache, token_positions
-from lm_lightning.models.layers import RMSNorm, attention_mask, causal_attention, rotary_at, rotate, with_past_keys
+from lm_lightning.models.layers import AttentionWeights, attention_mask, causal_attention, rotary_at, with_past_keys
 from lm_lightning.ops.chunks import split_time
 
 
-class Attention(nn.Module):
+class Attention(AttentionWeights):
     """GPT's attention, with QK-norm and rotary positions.
 
     Args:
@@ -22,22 +22,15 @@ class Attention(nn.Module):
     unlimited_context = False
 
     def __init__(self, width: int, head_dim: int, rope_theta: float | None = 10_000.0) -> None:
-        super().__init__()
         require_positive(head_dim=head_dim, rope_theta=rope_theta)
         require(width % head_dim == 0, f"width ({width}) must be a multiple of head_dim ({head_dim})")
         require(head_dim % 2 == 0, f"head_dim must be even, not {head_dim}")
-        self.heads, self.head_dim, self.rope_theta = width // head_dim, head_dim, rope_theta
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.qk_norm = RMSNorm(head_dim)
-        self.out = nn.Linear(width, width, bias=False)
-        nn.init.zeros_(self.out.weight)
+        super().__init__(width, width // head_dim, width // head_dim, head_dim)
+        self.rope_theta = rope_theta
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        qk, v = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).split([2 * self.heads, self.heads], 2)
-        qk = self.qk_norm(qk)
-        if self.rope_theta:
-            qk = rotate(qk, rotary_at(token_positions(x, cache), self.head_dim, self.rope_theta))
-        q, k = qk.chunk(2, 2)  # (batch, time, heads, head_dim)
+        rotary = rotary_at(token_positions(x, cache), self.head_dim, self.rope_theta) if self.rope_theta else None
+        q, k, v = self.project(x, rotary)
         return self.out(self.attend(q, k, v, cache).flatten(2))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:

@@ -2,24 +2,27 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 
-from lm_lightning.errors import require, require_fraction, require_positive
+from lm_lightning.errors import explained, require, require_fraction, require_positive
 from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache
-from lm_lightning.models.hybrid.mixers import (
-    MIXERS,
-    Spec,
-    build_mixer,
-    mixer_class,
-    name_and_arguments,
-    require_trusted,
-)
-from lm_lightning.models.layers import FeedForward, RMSNorm
-from lm_lightning.step.shapes import head_count
+from lm_lightning.models.layers import FeedForward, RMSNorm, head_count
+from lm_lightning.step.weights import import_class
 
+Spec = str | dict[str, Any]
+"""A mixer's name or class path, or a dict with either one as `class_path` and, if wanted, `init_args`."""
+
+MIXERS = {  # imported on use, so that a fork can delete GCLM or RWKV
+    "attention": "lm_lightning.models.hybrid.attention.Attention",
+    "sliding": "lm_lightning.models.hybrid.attention.SlidingAttention",
+    "deltanet": "lm_lightning.models.hybrid.recurrent.GatedDeltaNet",
+    "mamba2": "lm_lightning.models.hybrid.recurrent.Mamba2",
+    "gclm": "lm_lightning.models.gclm.Convolutions",
+    "rwkv7": "lm_lightning.models.rwkv.v7.RWKV7Mix",
+}
 DEFAULT_MIXERS = ("deltanet", "attention") * 2
 
 
@@ -73,7 +76,8 @@ class Hybrid(LanguageModel):
         super().__init__(vocab_size, seq_len, **kwargs)
         require_fraction(dropout=dropout)
         require(mixers, f"mixers is empty: name at least one of {', '.join(MIXERS)}")
-        self.trust({"mixers": mixers})  # an unknown name is the first thing to report
+        for spec in mixers:
+            _name_and_arguments(spec)  # an unknown name is the first thing to report
         layers, pattern = layers or len(mixers), _pattern(mixers)
         require(
             layers % len(pattern) == 0, f"layers ({layers}) must be a multiple of {len(pattern)}, to repeat the mixers"
@@ -82,7 +86,7 @@ class Hybrid(LanguageModel):
 
         self.embedding = nn.Embedding(vocab_size, width)
         blocks = [
-            Block(width, build_mixer(spec, width, shared), ffn_width or 4 * width, dropout)
+            Block(width, _build_mixer(spec, width, shared), ffn_width or 4 * width, dropout)
             for spec in pattern * (layers // len(pattern))
         ]
         self.blocks = nn.ModuleList(blocks)
@@ -107,20 +111,13 @@ class Hybrid(LanguageModel):
         return super().parameter_group(name, parameter)
 
     def mixing_flops(self, seq_len: int) -> float:
-        mixers: list[Any] = [block.mixer for block in self.blocks]
-        return sum(mixer.mixing_flops(seq_len) for mixer in mixers if hasattr(mixer, "mixing_flops"))
+        # A mixer may be any `nn.Module`, so it has no base class that could declare this method.
+        return sum(getattr(block.mixer, "mixing_flops", lambda _: 0)(seq_len) for block in self.blocks)
 
     @classmethod
-    def trust(cls, settings: dict[str, Any]) -> None:
-        """Import the mixers in settings that the user gave, so that `from_settings` accepts them from a checkpoint."""
-        for spec in settings.get("mixers") or ():
-            mixer_class(name_and_arguments(spec)[0])
-
-    @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> Self:
-        for spec in settings.get("mixers") or ():
-            require_trusted(spec)
-        return cls(**settings)
+    def named_classes(cls, settings: dict[str, Any]) -> list[str]:
+        names = [_name_and_arguments(spec)[0] for spec in settings.get("mixers") or ()]
+        return [name for name in names if name not in MIXERS]
 
     @classmethod
     def shape_at(cls, settings: dict[str, Any], width: int, layers: int) -> dict[str, Any]:
@@ -133,3 +130,32 @@ def _pattern(mixers: Sequence[Spec]) -> list[Spec]:
     """The shortest list that gives `mixers` when it is repeated."""
     whole = list(mixers)
     return next(whole[:n] for n in range(1, len(whole) + 1) if whole[:n] * (len(whole) // n) == whole)
+
+
+def _name_and_arguments(spec: Spec) -> tuple[str, dict[str, Any]]:
+    entry: Any = {"class_path": spec} if isinstance(spec, str) else spec
+    require(
+        isinstance(entry, dict)
+        and isinstance(entry.get("class_path"), str)
+        and isinstance(entry.get("init_args") or {}, dict)
+        and entry.keys() <= {"class_path", "init_args"},
+        f"a mixer is a name, or a dict of class_path and init_args, not {str(spec)[:80]}",
+    )
+    name = entry["class_path"]
+    require(
+        name in MIXERS or "." in name,
+        f"there is no mixer {name!r}: choose from {', '.join(MIXERS)}, or give a class path such as my.Mixer",
+    )
+    return name, entry.get("init_args") or {}
+
+
+def _build_mixer(spec: Spec, width: int, shared: dict[str, Any]) -> nn.Module:
+    """The constructor gets the width first, then those of `shared` that it names, and the spec's own arguments."""
+    name, arguments = _name_and_arguments(spec)
+    cls = import_class(MIXERS.get(name, name))
+    require(isinstance(cls, type) and issubclass(cls, nn.Module), f"the mixer {name} is not an nn.Module")
+    signature = inspect.signature(cls)
+    arguments = {key: value for key, value in shared.items() if key in signature.parameters} | arguments
+    with explained(f"the mixer {name} takes ({', '.join(signature.parameters)})", TypeError):
+        signature.bind(width, **arguments)
+    return cls(width, **arguments)

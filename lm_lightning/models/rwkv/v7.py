@@ -153,3 +153,22 @@ class RWKV7(RWKVBase):
 
     def mixing_flops(self, seq_len: int) -> float:
         return self._scan_flops
+
+
+class RWKV7Mix(nn.Module):
+    """The mixer `rwkv7` of a `Hybrid`: the time mixing of a first layer, which needs no value residual."""
+
+    has_norm = True
+    unlimited_context = True
+
+    def __init__(self, width: int, head_dim: int) -> None:
+        super().__init__()
+        require(head_dim >= 2 and width % head_dim == 0, f"head_dim ({head_dim}) must divide width ({width})")
+        self.time_mix = TimeMix(width, head_dim, Depth(layer=0, layers=1))
+        self._flops = 9 * head_dim * width
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        return self.time_mix(x, None, cache)[0]
+
+    def mixing_flops(self, seq_len: int) -> float:
+        return self._flops

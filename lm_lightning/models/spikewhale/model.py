@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_lightning.batch import IGNORE
+from lm_lightning.batch import IGNORE, Features
 from lm_lightning.errors import require, require_fraction, require_positive
-from lm_lightning.models.base import Features, LanguageModel
+from lm_lightning.models.base import LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
 from lm_lightning.models.layers import RMSNorm, attention_mask, rotary_at
 from lm_lightning.models.spikewhale.attention import Attention
