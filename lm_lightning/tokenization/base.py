@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import UserError
 
 Ids = NDArray[np.uint32]
 STATE_VERSION = 1
@@ -32,7 +32,7 @@ class Tokenizer(ABC):
     bos_id: int | None = None
     """The token that the model expects before every text, if any. Callers add it: `encode` does not."""
     archive: str | None = None
-    """The tokenizer's `transformers` files, if it was loaded from such files. See `auto.pack`."""
+    """The tokenizer's `transformers` files, if it was loaded from such files. See `huggingface.pack`."""
     chat_template: str | None = None
     """The Jinja template that the model was fine-tuned with, if it was. See `chat.ChatTemplate`."""
     new_tokens: Sequence[str] = ()
@@ -96,17 +96,6 @@ class Tokenizer(ABC):
                 yield text
         if text := decoder.decode(b"", final=True):
             yield text
-
-    def _checked(self, ids: list[int]) -> Ids:
-        """Refuse an added token that has no row in the model's embedding."""
-        array = np.array(ids, dtype=np.uint32)
-        largest = array.max(initial=0)
-        require(
-            largest < self.vocab_size,
-            f"The text has token {largest} of {self.name}, but the model has only {self.vocab_size} ids. "
-            "Remove that added token from the text.",
-        )
-        return array
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave cached properties out of a pickle. They are large, and some lose settings when pickled."""

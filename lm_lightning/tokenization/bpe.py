@@ -1,4 +1,4 @@
-"""Byte-level BPE, run by tiktoken: its own encodings, and vocabularies trained on a corpus."""
+"""Byte-level BPE, run by tiktoken: its own encodings, vocabularies trained on a corpus, and their export."""
 
 import base64
 import logging
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 from tiktoken import Encoding
+from tokenizers import Regex, pre_tokenizers
 
 from lm_lightning.errors import require
-from lm_lightning.tokenization.base import MAX_VOCAB_SIZE, STATE_VERSION, Ids, Tokenizer, utf8
-from lm_lightning.tokenization.byte_level import BYTE_OF_CHAR, byte_level_table, pre_tokenizer, transformers_bpe
+from lm_lightning.tokenization.base import END_OF_TEXT, MAX_VOCAB_SIZE, STATE_VERSION, Ids, Tokenizer, utf8
 from lm_lightning.tokenization.subword import SubwordTokenizer
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,13 @@ DIVIDER = "\U0010ffff"
 MAX_TOKEN_BYTES = 64
 TRAINING_CHUNK = re.compile(r".{1,1000}(?:\Z|(?<=\S)(?=\s))|.{1,1000}", re.DOTALL)
 """The trainer's time is quadratic in a word's length. So it gets short chunks, cut at a word's end if possible."""
+
+# The files of byte-level BPE write each byte as one printable character. Visible Latin-1 bytes stand for themselves,
+# and the others take the characters from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+BYTE_OF_CHAR = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(_HIDDEN)}
+CHAR_OF_BYTE = {byte: char for char, byte in BYTE_OF_CHAR.items()}
 
 
 class RankTokenizer(SubwordTokenizer):
@@ -68,7 +75,7 @@ class RankTokenizer(SubwordTokenizer):
     def as_transformers(self) -> Any:
         if self.pattern not in (GPT2_PATTERN, MARKS_PATTERN):  # `tokenizers` matches other patterns differently
             return None
-        return transformers_bpe(self, None if self.pattern == GPT2_PATTERN else self.pattern)
+        return transformers_bpe(self, self.pattern)
 
     @cached_property
     def _encoding(self) -> Encoding:
@@ -107,7 +114,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int, *, keep_marks: bool = True)
             yield from TRAINING_CHUNK.findall(text)
 
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = pre_tokenizer(MARKS_PATTERN if keep_marks else None)
+    backend.pre_tokenizer = _pre_tokenizer(MARKS_PATTERN if keep_marks else GPT2_PATTERN)
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size - 1,
         initial_alphabet=list(BYTE_OF_CHAR),
@@ -119,3 +126,35 @@ def train_bpe(texts: Iterable[str], vocab_size: int, *, keep_marks: bool = True)
     if len(tokens) < vocab_size:
         log.info(f"The text has only enough distinct words for {len(tokens):,} of the {vocab_size:,} tokens asked for")
     return RankTokenizer(f"bpe:{vocab_size}", MARKS_PATTERN if keep_marks else GPT2_PATTERN, tokens, len(tokens) - 1)
+
+
+def printed(data: bytes) -> str:
+    """Write a token's bytes as printable characters."""
+    return "".join(map(CHAR_OF_BYTE.__getitem__, data))
+
+
+def byte_level_table(vocab: dict[str, int]) -> list[bytes]:
+    """The bytes of each token, in order of id. The ids must have no gaps."""
+    return [bytes(map(BYTE_OF_CHAR.__getitem__, token)) for token in sorted(vocab, key=vocab.__getitem__)]
+
+
+def _pre_tokenizer(pattern: str) -> Any:
+    """Split text into words of printable characters."""
+    if pattern == GPT2_PATTERN:  # the library's own pattern
+        return pre_tokenizers.ByteLevel(add_prefix_space=False)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
+
+
+def transformers_bpe(tokenizer: Tokenizer, pattern: str = GPT2_PATTERN) -> Any:
+    """Build a `transformers` tokenizer that merges as tiktoken does: any two neighbours that form a token."""
+    from transformers import PreTrainedTokenizerFast
+
+    vocab = {printed(data): token for token in range(tokenizer.vocab_size) if (data := tokenizer.token_bytes(token))}
+    halves = ((token[:cut], token[cut:]) for token in vocab for cut in range(1, len(token)))
+    merges = [(left, right) for left, right in halves if left in vocab and right in vocab]
+    if tokenizer.eos_id is not None:
+        vocab[END_OF_TEXT] = tokenizer.eos_id
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, ignore_merges=True))
+    backend.pre_tokenizer, backend.decoder = _pre_tokenizer(pattern), tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT if END_OF_TEXT in vocab else None)

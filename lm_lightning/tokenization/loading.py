@@ -1,29 +1,23 @@
-"""Load a tokenizer from a name, a path or a stored state."""
+"""Load a tokenizer from a name, a path, the Hub or a stored state."""
 
-import hashlib
 import json
-import os
-import tempfile
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import tiktoken
+from huggingface_hub import errors
 from tokenizers import Tokenizer as Backend
 
+from lm_lightning import migrate_loggers as migrate
 from lm_lightning.errors import UserError, require
-from lm_lightning.tokenization.auto import TransformersTokenizer, pack
 from lm_lightning.tokenization.base import END_OF_TEXT, STATE_VERSION, Tokenizer
-from lm_lightning.tokenization.bpe import GPT2_PATTERN, RankTokenizer
-from lm_lightning.tokenization.byte_level import byte_level_table
-from lm_lightning.tokenization.hub import hub_file
-from lm_lightning.tokenization.huggingface import HuggingFaceTokenizer, id_rules, keeps_spaces
-from lm_lightning.tokenization.raw_bytes import ByteTokenizer
+from lm_lightning.tokenization.bpe import GPT2_PATTERN, RankTokenizer, byte_level_table
+from lm_lightning.tokenization.huggingface import HuggingFaceTokenizer, id_rules, keeps_spaces, pack
+from lm_lightning.tokenization.plain import ByteTokenizer, SymbolTokenizer
 from lm_lightning.tokenization.reduced import ReducedTokenizer
-from lm_lightning.tokenization.symbols import SymbolTokenizer
 
 ALIASES = {"cl100k": "cl100k_base", "olmoe": "allenai/OLMoE-1B-7B-0125"}
 USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
@@ -36,10 +30,10 @@ OPTIONAL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "tokenizer.model",
 )
-TIKTOKEN_WAIT_SECONDS = 60
-# tiktoken caches GPT-2's encoder.json under the SHA-1 of its address.
-GPT2_CACHE_KEY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"
-GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
+ADVICE = {
+    "tokenizer": "Give --data.tokenizer gpt2, cl100k, olmoe, bytes, bpe:N, a tiktoken name, a Hub id or a local path.",
+    "model": "Give --model.name a Hub id or a local folder.",
+}
 
 
 def load_tokenizer(spec: str) -> Tokenizer:
@@ -74,6 +68,7 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
             f"The stored tokenizer has format {state['version']}, from a newer release: upgrade lm-lightning",
         )
         tokenizer: Tokenizer
+        state = migrate.tokenizer(state)
         arguments = {key: value for key, value in state.items() if key not in ("version", "kind", "digest")}
         chat_template, new_tokens = arguments.pop("chat_template", None), arguments.pop("new_tokens", ())
         match state["kind"]:
@@ -83,10 +78,8 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
                 tokenizer = SymbolTokenizer(**arguments)
             case "ranks":
                 tokenizer = RankTokenizer.from_state(state)
-            case "huggingface":
-                tokenizer = HuggingFaceTokenizer(extras=arguments.pop("extras", {}), **arguments)
-            case "transformers":
-                tokenizer = TransformersTokenizer(**arguments)
+            case "huggingface" | "transformers":
+                tokenizer = HuggingFaceTokenizer(**arguments)
             case "reduced":
                 base = tokenizer_from_state(state["base"])
                 tokenizer = ReducedTokenizer(base, state["used_tokens"], add_bytes=state["add_bytes"])
@@ -112,38 +105,28 @@ def _refusing(problem: str, remedy: str) -> Iterator[None]:
 
 
 def _load_gpt2() -> Tokenizer:
-    """Read GPT-2's vocabulary from tiktoken's cache, or else the Hub. Firewalls often block tiktoken's own host."""
-    default_cache = os.environ.get("DATA_GYM_CACHE_DIR", Path(tempfile.gettempdir(), "data-gym-cache"))
-    data = b""
-    with suppress(OSError):
-        data = Path(os.environ.get("TIKTOKEN_CACHE_DIR", default_cache), GPT2_CACHE_KEY).read_bytes()
-    is_cached = hashlib.sha256(data).hexdigest() == GPT2_SHA256
-    vocab = json.loads(data) if is_cached else _read_json(hub_file("openai-community/gpt2", "vocab.json"))
+    """Try the Hub before tiktoken, because firewalls often block tiktoken's host. Both have the same vocabulary."""
+    try:
+        vocab = _read_json(hub_file("openai-community/gpt2", "vocab.json"))
+    except UserError:
+        with suppress(UserError):
+            return _load_tiktoken("gpt2")
+        raise
     eos_id = vocab.pop(END_OF_TEXT)
     return RankTokenizer("gpt2", GPT2_PATTERN, [*byte_level_table(vocab), b""], eos_id)
 
 
 def _load_tiktoken(name: str) -> Tokenizer:
-    loaded: Future[dict[str, Any]] = Future()
-
-    def load() -> None:
-        try:
-            loaded.set_result((tiktoken.registry.ENCODING_CONSTRUCTORS or {})[name]())
-        except Exception as error:
-            loaded.set_exception(error)
-
-    threading.Thread(target=load, daemon=True).start()  # tiktoken downloads with no time limit
     try:
-        encoding = loaded.result(TIKTOKEN_WAIT_SECONDS)
+        encoding = tiktoken.get_encoding(name)
     except OSError as error:
         raise UserError(
             f"tiktoken cannot download {name} ({type(error).__name__}). Set TIKTOKEN_CACHE_DIR to a copy of its cache "
             "from a machine that can, or choose another --data.tokenizer: gpt2 needs only the Hub, and bytes nothing."
         ) from error
-    table = {rank: token for token, rank in encoding["mergeable_ranks"].items()}
-    specials = encoding["special_tokens"]
-    tokens = [table.get(token, b"") for token in range(max(*table, *specials.values()) + 1)]
-    return RankTokenizer(name, encoding["pat_str"], tokens, specials.get(END_OF_TEXT))
+    table = {rank: token for token, rank in encoding._mergeable_ranks.items()}
+    tokens = [table.get(token, b"") for token in range(encoding.n_vocab)]
+    return RankTokenizer(name, encoding._pat_str, tokens, encoding._special_tokens.get(END_OF_TEXT))
 
 
 def _load_huggingface(name: str, model_vocab_size: int | None = None, trust_remote_code: bool = False) -> Tokenizer:
@@ -159,7 +142,7 @@ def _load_huggingface(name: str, model_vocab_size: int | None = None, trust_remo
             config["chat_template"] = template.read_text(encoding="utf-8")
         eos_id = _mark_eos(plain, config.get("eos_token"))
         bos_id = _added_bos(plain.encode("a").ids, plain.encode("a", add_special_tokens=False).ids)
-        return HuggingFaceTokenizer(name, plain.to_str(), eos_id, config, bos_id, None, model_vocab_size)
+        return HuggingFaceTokenizer(name, eos_id, bos_id, None, model_vocab_size, plain.to_str(), extras=config)
 
     require(
         plain or config or _find(name, "merges.txt") or "tokenizer.model" in files,
@@ -171,7 +154,7 @@ def _load_huggingface(name: str, model_vocab_size: int | None = None, trust_remo
     definition = library.backend_tokenizer.to_str() if library.is_fast else ""
     if model_vocab_size and not (definition and keeps_spaces(json.loads(definition))):
         eos_id = library.sep_token_id if library.eos_token_id is None else library.eos_token_id
-        return TransformersTokenizer(name, archive, eos_id, bos_id, model_vocab_size)
+        return HuggingFaceTokenizer(name, eos_id, bos_id, archive, model_vocab_size)
     require(definition, f"The tokenizer {name} is written in Python, and works only with its own pretrained model")
 
     backend = Backend.from_str(definition)
@@ -179,7 +162,7 @@ def _load_huggingface(name: str, model_vocab_size: int | None = None, trust_remo
     same_eos = plain and _mark_eos(plain, library.eos_token) == eos_id
     if plain and same_eos and id_rules(plain.to_str()) == id_rules(backend.to_str()):
         backend = plain  # the fingerprint, which keys the token caches, then does not depend on transformers' version
-    return HuggingFaceTokenizer(name, backend.to_str(), eos_id, {}, bos_id, archive, model_vocab_size)
+    return HuggingFaceTokenizer(name, eos_id, bos_id, archive, model_vocab_size, backend.to_str())
 
 
 def _find_files(name: str) -> dict[str, Path]:
@@ -196,6 +179,29 @@ def _find(name: str, filename: str) -> Path | None:
     if not Path(name).is_dir():
         return hub_file(name, filename)
     return Path(name, filename) if Path(name, filename).is_file() else None
+
+
+def hub_file(repo: str, filename: str, what: str = "tokenizer") -> Path | None:
+    """The local copy of a file on the Hub, or None if the repository lacks it. A cached file needs no network."""
+    try:
+        if cached := hub.try_to_load_from_cache(repo, filename):
+            return Path(cached) if isinstance(cached, str) else None  # the cache also records missing files
+        # A download retries an unreachable Hub for half a minute, for each file. This request fails at once.
+        with suppress(errors.EntryNotFoundError):
+            hub.get_hf_file_metadata(hub.hf_hub_url(repo, filename))
+        return Path(hub.hf_hub_download(repo, filename))
+    except errors.GatedRepoError:
+        raise UserError(f"{repo} is gated: accept its terms on the Hub, then log in with `hf auth login`") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(
+            f"There is no {what} {repo!r}, on disk or on the Hub (a private one needs `hf auth login`). {ADVICE[what]}"
+        ) from None
+    except Exception as error:  # the HTTP client's errors share no base class with the Hub's
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+            return None
+        reason = str(error).partition("\n")[0][:120] or type(error).__name__
+        subject = repo if what == "model" else f"the {what} {repo}"
+        raise UserError(f"Cannot fetch {subject} from the Hub ({reason}). Check the network. {ADVICE[what]}") from error
 
 
 def _auto_tokenizer(name: str, trust_remote_code: bool, local_files_only: bool) -> Any:

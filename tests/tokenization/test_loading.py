@@ -1,16 +1,15 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
-import tiktoken
 
 from lm_lightning.errors import UserError
-from lm_lightning.tokenization import load_tokenizer, loading, tokenizer_from_state, train_bpe
+from lm_lightning.tokenization import load_tokenizer, tokenizer_from_state, train_bpe
 from tests.tokenization.examples import PROSE
 
 ROOT = Path(__file__).parents[2]
@@ -22,11 +21,12 @@ def no_tiktoken_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path))
 
 
-def run_without_hub(code, **env):
-    """The Hub's address is read on import, so this takes a new process."""
+def run_offline(code, **env):
+    """Send every request to a closed port. The Hub's address is read on import, so this takes a new process."""
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        env = os.environ | env | {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        address = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        env = os.environ | env | {"HF_ENDPOINT": address, "https_proxy": address, "no_proxy": "127.0.0.1"}
         command = [sys.executable, "-c", f"from lm_lightning.tokenization import *; {code}"]
         return subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=120)
 
@@ -37,20 +37,17 @@ def test_gpt2_from_the_hub_gives_the_ids_of_hugging_face_and_then_needs_no_netwo
     assert tokenizer.encode(text) == other.encode(text)
     assert (tokenizer.eos_id, tokenizer.vocab_size) == (other.eos_id, other.vocab_size) == (50256, 50257)
     assert tokenizer.byte_lengths[tokenizer.encode("你好世界 🌍")].sum() == 17
-    offline = run_without_hub("import sys; print(load_tokenizer('gpt2').fingerprint, 'torch' in sys.modules)")
+    offline = run_offline("import sys; print(load_tokenizer('gpt2').fingerprint, 'torch' in sys.modules)")
     assert offline.stdout.split() == [tokenizer.fingerprint, "False"]
 
 
-def test_gpt2_from_the_cache_of_tiktoken_is_the_same_tokenizer(shared, monkeypatch, tmp_path):
-    with monkeypatch.context() as patch:
-        patch.setattr(loading, "hub_file", None)
-        cached = load_tokenizer("gpt2")
-    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path))
-    assert load_tokenizer("gpt2").fingerprint == cached.fingerprint
+def test_without_the_hub_gpt2_comes_from_the_cache_of_tiktoken(shared, tmp_path):
+    cached = run_offline("print(load_tokenizer('gpt2').fingerprint)", HF_HUB_CACHE=str(tmp_path))
+    assert cached.stdout.split() == [load_tokenizer("gpt2").fingerprint]
 
 
 def test_an_unreachable_hub_is_refused_without_retries(no_tiktoken_cache, tmp_path):
-    errors = run_without_hub("load_tokenizer('gpt2')", HF_HUB_CACHE=str(tmp_path)).stderr
+    errors = run_offline("load_tokenizer('gpt2')", HF_HUB_CACHE=str(tmp_path)).stderr
     assert "UserError: Cannot fetch the tokenizer openai-community/gpt2" in errors
     assert "Retrying" not in errors
 
@@ -62,14 +59,9 @@ def test_cl100k_has_its_separator_and_gaps(shared):
     assert tokenizer.encode(tokenizer.decode([100255])) == [100255]
 
 
-def test_a_download_that_tiktoken_never_finishes_is_given_up(monkeypatch):
-    released = threading.Event()
-    tiktoken.list_encoding_names()
-    monkeypatch.setitem(tiktoken.registry.ENCODING_CONSTRUCTORS, "stuck", released.wait)
-    monkeypatch.setattr(loading, "TIKTOKEN_WAIT_SECONDS", 0.01)
-    with pytest.raises(UserError, match=r"cannot download stuck.*TIKTOKEN_CACHE_DIR"):
-        load_tokenizer("stuck")
-    released.set()
+def test_an_encoding_that_tiktoken_cannot_download_is_refused(no_tiktoken_cache):
+    errors = run_offline("load_tokenizer('cl100k')").stderr
+    assert re.search(r"UserError: tiktoken cannot download cl100k_base.*TIKTOKEN_CACHE_DIR", errors)
 
 
 @pytest.mark.parametrize(

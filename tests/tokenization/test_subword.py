@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import tiktoken
+from tokenizers import pre_tokenizers
 
 from lm_lightning.tokenization import load_tokenizer, subword, train_bpe
-from tests.tokenization.examples import PROSE, byte_level, saved, sentencepiece
+from tests.tokenization.examples import PROSE, byte_level, saved, sentencepiece, unigram
 
 MIXED = PROSE[:20_000] + "你好，世界。\n" * 300 + "def f(x):\n\n    return x,  1.5\n" * 100
 
@@ -29,6 +30,12 @@ def test_cutting_and_gathering_keep_the_ids_of_hugging_face(tmp_path, short_task
     library, texts = make(option), ["a", MIXED, "", MIXED[500:1500], "b"]
     encoded = saved(library, tmp_path).encode_batch(texts)
     assert [ids.tolist() for ids in encoded] == [library.encode(text).ids for text in texts]
+
+
+def test_a_tokenizer_that_marks_every_word_does_so_after_a_cut_too(tmp_path, short_tasks):
+    library, text = unigram(), "the end of the line " * 50
+    library.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), library.pre_tokenizer])  # as T5
+    assert saved(library, tmp_path).encode(text) == library.encode(text).ids
 
 
 @pytest.mark.parametrize("char", [" ", "a"])

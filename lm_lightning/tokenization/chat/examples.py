@@ -12,12 +12,11 @@ from lm_lightning.tokenization.chat.answers import without_spaces, write_answer
 from lm_lightning.tokenization.chat.messages import Conversation, Message, Unfit, as_json, thought_and_content
 from lm_lightning.tokenization.chat.template import ChatTemplate
 from lm_lightning.tokenization.chat.writer import ANSWER, USER
+from lm_lightning.tokenization.huggingface import ANCHOR
 
 LONG_DIALOGUE = 16
 """With more answers than this, rendering the whole prompt of each one would take too long."""
 PIECE_CHARS = 50_000
-ANCHOR = "\x01"
-"""A character that merges with no other. SentencePiece would put a space before a text that is encoded alone."""
 
 
 class TooLong(Unfit):

@@ -34,8 +34,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, today: date | None = None) -> None:
         self.tokenizer = tokenizer
-        has_files = tokenizer.archive or isinstance(tokenizer, HuggingFaceTokenizer)
-        self.library = library = tokenizer.as_transformers if has_files else None
+        self.library = library = tokenizer.as_transformers if isinstance(tokenizer, HuggingFaceTokenizer) else None
         self.own: str | None = None
         self.specials: dict[int, str] = {} if tokenizer.eos_id is None else {tokenizer.eos_id: END_OF_TEXT}
         self.names = self.specials  # of all added tokens, special or not
@@ -73,8 +72,8 @@ class ChatTemplate:
 
     def encode(self, text: str) -> list[int]:
         """Encode rendered text, in which the name of a special token is that token."""
-        if self.library is not None:
-            return self.tokenizer._checked(self.library.encode(text, add_special_tokens=False, verbose=False)).tolist()
+        if isinstance(self.tokenizer, HuggingFaceTokenizer):
+            return self.tokenizer.checked(self.library.encode(text, add_special_tokens=False, verbose=False)).tolist()
         first, *others = self.tokenizer.encode_batch(text.split(END_OF_TEXT))
         return first.tolist() + [token for ids in others for token in (self._end_of_text, *ids.tolist())]
 
