@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from lm_lightning import storage
+from lm_lightning.checkpoint import restore
 from lm_lightning.errors import UserError, require
-from lm_lightning.models import GCLM
+from lm_lightning.models import GCLM, LanguageModel
 from lm_lightning.tokenization import ReducedTokenizer, load_tokenizer, tokenizer_from_state
 
 __all__ = ["convert"]
@@ -35,14 +36,14 @@ OUR_NAMES = {
 """Maps the prefix of a name in the script, at the top level or within a layer, to the prefix in `GCLM`."""
 
 
-def convert(model_pt: str | Path, vocab_map_pt: str | Path, *, add_bytes: bool = False) -> GCLM:
+def convert(model_pt: str | Path, vocab_map_pt: str | Path, *, add_bytes: bool = False) -> LanguageModel:
     """Return the script's model as a `GCLM`, in eval mode, with its tokenizer. Sizes are read from the shapes.
 
     With `add_bytes`, the vocabulary gains untrained ids for the bytes that it lacks, so that it can spell any text.
     """
     script, vocab_map = _read(model_pt), _read(vocab_map_pt)
     require("used_tokens" not in script, f"{model_pt} is a vocabulary map: give model.pt first, then vocab_map.pt")
-    weights = our_weights({name: value for name, value in script.items() if isinstance(value, Tensor)})
+    weights = _our_weights({name: value for name, value in script.items() if isinstance(value, Tensor)})
     try:
         model = GCLM(**_sizes(weights))
     except (KeyError, ValueError) as error:
@@ -55,11 +56,8 @@ def convert(model_pt: str | Path, vocab_map_pt: str | Path, *, add_bytes: bool =
         "give the two files that one run of the script wrote",
     )
     if add_bytes:
-        tokenizer = ReducedTokenizer(tokenizer.base, tokenizer.used_tokens)
-        weights = _with_new_ids(weights, tokenizer.vocab_size)
-        model = GCLM(**_sizes(weights))
-        model.load_weights(weights, model_pt)
-        model.tokenizer = tokenizer
+        grown = with_byte_tokens({storage.KEY: model.description(), "state_dict": weights})
+        return restore(grown, model_pt, GCLM)
     return model.eval()
 
 
@@ -71,24 +69,21 @@ def with_byte_tokens(checkpoint: dict[str, Any]) -> dict[str, Any]:
     log.info("The converted vocabulary gains untrained ids for the bytes that it lacks, so that it can read any text.")
     tokenizer = tokenizer_from_state(description["tokenizer"] | {"add_bytes": True})
     settings = description["settings"] | {"vocab_size": tokenizer.vocab_size}
-    return checkpoint | {
-        storage.KEY: description | {"tokenizer": tokenizer.state(), "settings": settings},
-        "state_dict": _with_new_ids(checkpoint["state_dict"], tokenizer.vocab_size),
-    }
 
-
-def _with_new_ids(weights: dict[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
-    """Add rows for new ids. Each gets the mean row, and a bias that keeps their total probability under 1%."""
-    weights, known = dict(weights), len(weights["head.bias"])
+    # Each new id gets the mean row, and a bias that keeps the total probability of at most 256 new ids under 1%.
+    weights = dict(checkpoint["state_dict"])
+    known = len(weights["head.bias"])
+    added = tokenizer.vocab_size - known
     for name in "embedding.weight", "head.weight", "head.bias":
         rows = weights[name].float()
-        weights[name] = torch.cat([rows, rows.mean(0, keepdim=True).repeat_interleave(vocab_size - known, 0)])
+        weights[name] = torch.cat([rows, rows.mean(0, keepdim=True).repeat_interleave(added, 0)])
     weights["head.bias"][known:] -= math.log(100 * 256 / known + 1)
-    return weights
+    description = description | {"tokenizer": tokenizer.state(), "settings": settings}
+    return checkpoint | {storage.KEY: description, "state_dict": weights}
 
 
-def our_weights(script: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rename and reshape the script's tensors, or their gradients, to match `GCLM`."""
+def _our_weights(script: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename and reshape the script's tensors to match `GCLM`."""
     weights = {}
     for name, tensor in script.items():
         name = re.sub(r"^(_orig_mod\.|module\.)+", "", name)  # from torch.compile and DataParallel

@@ -6,10 +6,9 @@ from safetensors.torch import load_file
 
 import lm_lightning
 from lm_lightning import checkpoint, storage
-from lm_lightning.__main__ import run
-from lm_lightning.cli.commands.convert import main
 from lm_lightning.convert import convert, with_byte_tokens
 from lm_lightning.errors import UserError
+from tests.runs import run
 
 USED = [11, 995, 31373]  # ",", " world" and "hello" to GPT-2
 
@@ -40,7 +39,7 @@ def files(tmp_path, monkeypatch):
 
 def test_the_converted_checkpoint_gives_the_logits_and_ids_of_the_script(shared, tmp_path):
     folder = shared / "reference/gclm_script"
-    main([str(folder / "model.pt"), str(folder / "vocab_map.pt"), "--output", str(tmp_path / "gclm.ckpt")])
+    run("convert", folder / "model.pt", folder / "vocab_map.pt", "--output", tmp_path / "gclm.ckpt")
     model, expected = lm_lightning.load(tmp_path / "gclm.ckpt"), load_file(folder / "expected.safetensors")
     torch.testing.assert_close(model(expected["inputs"]), expected["logits"], atol=1e-4, rtol=0)
     text, new_ids = (folder / "data.txt").read_text(), torch.load(folder / "vocab_map.pt")["id2new"]
@@ -48,7 +47,7 @@ def test_the_converted_checkpoint_gives_the_logits_and_ids_of_the_script(shared,
 
 
 def test_a_converted_checkpoint_generates_in_its_own_words(files):
-    main([*files, "--output", "gclm.ckpt"])
+    run("convert", *files, "--output", "gclm.ckpt")
     model = lm_lightning.load("gclm.ckpt")
     model.head.bias.data[2] = -100  # no early end
     pieces = list(lm_lightning.generate(model, "hello, world", max_new_tokens=20, seed=0))
@@ -70,7 +69,7 @@ def test_added_bytes_spell_any_text_and_leave_the_predictions_alone(files):
     ("flags", "text"), [([], "hello, world"), ([], "Something new. "), (["--add_bytes"], "Something new. ")]
 )
 def test_a_converted_checkpoint_fine_tunes(files, flags, text):
-    main([*files, "--output", "gclm.ckpt", *flags])
+    run("convert", *files, "--output", "gclm.ckpt", *flags)
     Path("text.txt").write_text(text * 100)
     start = [
         "--config",
@@ -80,7 +79,7 @@ def test_a_converted_checkpoint_fine_tunes(files, flags, text):
         "--run_dir",
         "run",
     ]
-    run(["fit", *start, "--data.path", "text.txt", "--data.seq_len", "16", "--trainer.max_steps", "4"])
+    run("fit", *start, "--data.path", "text.txt", "--data.seq_len", 16, "--trainer.max_steps", 4)
     before, after = convert(*files, add_bytes=True), lm_lightning.load("run/checkpoints/last.ckpt")
     assert after.tokenizer.fingerprint == before.tokenizer.fingerprint
     assert 0 < (after.head.weight - before.head.weight).abs().max() < 0.1
@@ -111,12 +110,12 @@ def test_sizes_come_from_the_shapes_even_of_a_compiled_model(files, layers, ever
 def test_a_wrong_file_is_refused_and_nothing_is_written(files, name, content, message):
     torch.save(content, name)
     with pytest.raises(UserError, match=message):
-        main([*files, "--output", "gclm.ckpt"])
+        run("convert", *files, "--output", "gclm.ckpt")
     assert not Path("gclm.ckpt").exists()
 
 
 def test_a_checkpoint_gains_byte_tokens_only_if_it_lacks_them(files):
-    main([*files, "--output", "exact.ckpt"])
+    run("convert", *files, "--output", "exact.ckpt")
     grown = with_byte_tokens(storage.read_checkpoint("exact.ckpt"))
     model, expected = checkpoint.restore(grown, "exact.ckpt", None), convert(*files, add_bytes=True)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
@@ -127,5 +126,5 @@ def test_a_checkpoint_gains_byte_tokens_only_if_it_lacks_them(files):
 def test_an_existing_output_is_kept(files):
     before = Path("model.pt").read_bytes()
     with pytest.raises(UserError, match="already exists"):
-        main([*files, "--output", "model.pt"])
+        run("convert", *files, "--output", "model.pt")
     assert Path("model.pt").read_bytes() == before

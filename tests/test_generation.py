@@ -6,8 +6,8 @@ import torch
 
 from lm_lightning import UserError, generate
 from lm_lightning.errors import printable
-from lm_lightning.inference.decoder import Decoder
-from lm_lightning.inference.generation import sample
+from lm_lightning.inference.decoder import BatchDecoder, context_window
+from lm_lightning.inference.generation import Sampling
 from lm_lightning.models import GCLM
 from lm_lightning.tokenization import ReducedTokenizer, load_tokenizer
 
@@ -32,8 +32,8 @@ def untrained(**options):
     ],
 )
 def test_tokens_are_drawn_in_the_right_shares(options, shares):
-    options = {"temperature": 1, "top_k": None, "top_p": 1, "generator": torch.Generator().manual_seed(0)} | options
-    counts = Counter(sample(torch.tensor([0.15, 0.5, 0.05, 0.3]).log(), **options) for _ in range(2000))
+    sampling, generator = Sampling(**{"temperature": 1} | options), torch.Generator().manual_seed(0)
+    counts = Counter(sampling.draw(torch.tensor([0.15, 0.5, 0.05, 0.3]).log(), generator) for _ in range(2000))
     assert [counts[token] / 2000 for token in range(4)] == pytest.approx(shares, abs=0.03)
     assert all(shares[token] for token in counts)
 
@@ -65,11 +65,11 @@ def test_the_separator_ends_the_text():
 @pytest.mark.parametrize("positions", [None, 0])
 def test_decoding_past_the_window_equals_a_full_pass_over_what_is_kept(positions):
     model = untrained(positions=positions)
-    decoder, ids = Decoder(model), torch.randint(3, 200, (50,)).tolist()
-    for count, token in enumerate(ids, 1):
-        logits, kept = decoder.next_logits([token]), decoder.rows.seen.shape[1]
+    decoder, ids = BatchDecoder(model, context_window(model)), torch.randint(3, 200, (1, 50))
+    for count in range(1, 51):
+        logits, kept = decoder.next_logits(ids[:, :count]), decoder.seen.shape[1]
         assert kept == count if positions == 0 else min(count, 12) <= kept <= 16
-        torch.testing.assert_close(logits, model(torch.tensor([ids[count - kept : count]]))[0, -1])
+        torch.testing.assert_close(logits, model(ids[:, count - kept : count])[:, -1])
 
 
 @pytest.mark.parametrize(

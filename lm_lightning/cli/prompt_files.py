@@ -2,23 +2,22 @@
 
 import json
 import logging
+import math
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from lm_lightning import storage
 from lm_lightning.data import leaks, state
-from lm_lightning.data.readers import decoding
+from lm_lightning.data.readers import RECORDS, format_of, open_text
 from lm_lightning.data.readers.conversations import Columns, read_conversations
-from lm_lightning.data.readers.formats import RECORDS, format_of
 from lm_lightning.errors import UserError, require
 from lm_lightning.inference.chat import Assistant
 from lm_lightning.inference.decoder import context_window
-from lm_lightning.inference.generation import Sampling, batch_tokens
+from lm_lightning.inference.generation import Completion, Sampling, complete
 from lm_lightning.inference.tokens import prompt_ids, start_id, tokenizer_of
 from lm_lightning.models import LanguageModel
 from lm_lightning.tokenization.chat import Conversation, Message, Unfit, message_text
@@ -50,8 +49,8 @@ def read(name: str, columns: Columns, encoding: str | None) -> list[Prompt]:
     require(path.exists() and not path.is_dir(), f"there is no file of prompts at {name}")
     if format_of(path) not in RECORDS:
         require(not any(columns), f"{name} is plain text and has no columns: name it .csv or .jsonl if it is a table")
-        with path.open("rb") as file:
-            lines = "".join(decoding.read_text(file, name, encoding)).split("\n")
+        with open_text(path, encoding) as file:
+            lines = file.read().split("\n")
         prompts = [Prompt(Conversation([{"role": "user", "content": line}])) for line in lines if line.strip()]
     else:
         for number, row in enumerate(read_conversations(path, name, columns, encoding, needs_response=False), 1):
@@ -64,7 +63,7 @@ def read(name: str, columns: Columns, encoding: str | None) -> list[Prompt]:
     return prompts
 
 
-def complete(
+def write_texts(
     model: LanguageModel,
     assistant: Assistant | None,
     prompts: list[Prompt],
@@ -78,25 +77,27 @@ def complete(
     Returns, for each text that has a reference, whether it matches.
     """
     ids = [_encode(model, assistant, prompt, number) for number, prompt in enumerate(prompts, 1)]
-    window = context_window(model)
-    if long := sum(len(each) > window for each in ids) if window else 0:
+    window = context_window(model) or math.inf
+    if long := sum(len(each) > window for each in ids):
         log.warning(f"{long:,} prompts are longer than {window:,} tokens, and the model reads only their ends.")
     decode = assistant.pieces if assistant else tokenizer_of(model).decode_stream
+    completions = [Completion(each, sampling, number) for each in ids for number in range(samples)]
     rows = []
     # The output is opened first, so that a path that cannot be written fails before the work.
     with storage.replacing(output) if output else nullcontext() as file, torch.inference_mode():
-        found = batch_tokens(model, ids, sampling, batch_size, samples)
-        for index, number, tokens in sorted(tqdm(found, "Decoding", len(ids) * samples, False, disable=None)):
-            prompt = prompts[index]
-            row: dict[str, Any] = {"index": index, "sample": number}
-            messages = prompt.conversation.messages
+        complete(model, completions, batch_size)
+        for count, done in enumerate(completions):
+            index = count // samples
+            prompt, messages = prompts[index], prompts[index].conversation.messages
+            row: dict[str, Any] = {"index": index, "sample": done.number}
             row |= {"prompt": messages[0]["content"]} if prompt.is_plain else {"messages": messages}
-            row |= {"text": "".join(decode(tokens, ids[index])), "stopped": len(tokens) < sampling.max_new_tokens}
-            rows.append(row | {"reference": prompt.reference} if prompt.reference else row)
-        for row in rows:
+            row |= {"text": "".join(decode(done.tokens, done.prompt)), "stopped": done.has_stopped}
+            if prompt.reference:
+                row["reference"] = prompt.reference
+            rows.append(row)
             if file:
                 file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
-            else:  # escaped for a terminal, which would obey some characters, and for an encoding that lacks some
+            else:  # a terminal would obey some characters, and an encoding other than UTF-8 lacks some
                 print(json.dumps(row, ensure_ascii=sys.stdout.isatty() or sys.stdout.encoding.lower() != "utf-8"))
     if output:
         log.info(f"Wrote {len(rows):,} texts to {output}")

@@ -2,7 +2,6 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,10 +11,10 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from lm_lightning.errors import UserError, require, require_positive
-from lm_lightning.inference.decoder import BatchDecoder, context_window
-from lm_lightning.inference.generation import sample
-from lm_lightning.inference.tokens import banned_ids, prompt_ids, start_id, stop_ids, tokenizer_of
+from lm_lightning.errors import require, require_positive
+from lm_lightning.inference.decoder import context_window
+from lm_lightning.inference.generation import Completion, Sampling, complete
+from lm_lightning.inference.tokens import prompt_ids, start_id, tokenizer_of
 from lm_lightning.models import LanguageModel
 from lm_lightning.ops.loss import chunk_rows
 
@@ -23,8 +22,6 @@ log = logging.getLogger(__name__)
 
 Pair = tuple[list[int], list[int]]
 """The ids of a context and of its continuation."""
-LENGTH_SPREAD = 32
-"""How much the prompts of a batch may differ in length. Past the shortest, they are read one token at a time."""
 GENERATION_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
 
 
@@ -84,7 +81,8 @@ class HarnessLM(TemplateLM):
     @torch.no_grad()
     def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
         """Return each continuation's log-probability, and whether greedy decoding would produce it."""
-        # Maps a row of inputs to the requests that it scores. One-token choices of a question share a row.
+        # A long continuation takes several rows of inputs, and the one-token choices of a question share one row.
+        # So each row is mapped to the requests that it scores, with their targets.
         requests_of: dict[tuple[int, ...], list[tuple[int, list[int]]]] = defaultdict(list)
         for index, (context, continuation) in enumerate(pairs):
             for start in range(0, len(continuation), self.max_length):
@@ -114,62 +112,32 @@ class HarnessLM(TemplateLM):
         return list(zip(totals.tolist(), (misses == 0).tolist(), strict=True))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        options: list[Any] = [normalize_gen_kwargs(request.args[1]) for request in requests]
-        if unknown := {name for option in options for name in option} - GENERATION_OPTIONS:
-            raise UserError(f"generation_kwargs {sorted(unknown)} are not supported, only {sorted(GENERATION_OPTIONS)}")
-        whole = [self.tok_encode(request.args[0]) or [self._start] for request in requests]
-        # Leave room for the answer, but at most half of the window. A longer answer slides the window.
-        prompts = [
-            ids[-max(self.max_length - option["max_gen_toks"], self.max_length // 2, 1) :]
-            for ids, option in zip(whole, options, strict=True)
-        ]
-        self._report_cut(sum(len(prompt) < len(ids) for prompt, ids in zip(prompts, whole, strict=True)))
-        answers: dict[int, str] = {}
-        for batch in tqdm(list(self._batches(prompts)), "Generating", unit="batch", disable=None, leave=False):
-            texts = self._generate([prompts[index] for index in batch], [options[index] for index in batch])
-            answers.update(zip(batch, texts, strict=True))
-        return [answers[index] for index in range(len(requests))]
-
-    def _batches(self, prompts: list[list[int]]) -> Iterator[list[int]]:
-        waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        while waiting:
-            shortest = len(prompts[waiting[0]]) - LENGTH_SPREAD
-            batch = [index for index in waiting[: self.batch_size] if len(prompts[index]) >= shortest]
-            del waiting[: len(batch)]
-            yield batch
-
-    def _generate(self, prompts: list[list[int]], options: list[dict[str, Any]]) -> list[str]:
-        """Decode a batch with no padding. A row whose prompt is longer takes its next token from the prompt."""
-        shortest = min(map(len, prompts))
-        ends = [len(prompt) + option["max_gen_toks"] for prompt, option in zip(prompts, options, strict=True)]
-        decoder = BatchDecoder(self.model, self.max_length, steps=max(1, max(ends) - shortest))
-        stops, banned = stop_ids(self.model), torch.tensor(banned_ids(self.model), dtype=torch.long)
-        ids = torch.tensor([prompt[:shortest] for prompt in prompts])
-        answers: list[list[int]] = [[] for _ in prompts]
-        running = set(range(len(prompts)))
-        while running:
-            logits = decoder.next_logits(ids.to(self._device)).float().cpu().index_fill(1, banned, -torch.inf)
-            position = ids.shape[1]
-            column = [prompt[position] if position < len(prompt) else self._start for prompt in prompts]
-            for row in [row for row in sorted(running) if position >= len(prompts[row])]:
-                option = options[row]
-                temperature = float(option.get("temperature", 1)) if option["do_sample"] else 0
-                top_k, top_p = max(option.get("top_k") or 0, 0), option.get("top_p", 1)
-                column[row] = token = sample(logits[row], temperature, top_k, top_p, torch.default_generator)
-                if token not in stops:
-                    answers[row].append(token)
-                text = self._tokenizer.decode(answers[row])
-                said_stop = any(stop and stop in text for stop in option["until"])
-                if token in stops or said_stop or position + 1 >= ends[row]:
-                    running.remove(row)
-            ids = torch.cat([ids, torch.tensor(column)[:, None]], 1)
-        return [
-            postprocess_generated_text(self._tokenizer.decode(answer), list(filter(None, option["until"])), None)
-            for answer, option in zip(answers, options, strict=True)
-        ]
+        rows, cut = [], 0
+        for request in requests:
+            options: Any = normalize_gen_kwargs(request.args[1])
+            sampling = _sampling(options)
+            ids = self.tok_encode(request.args[0]) or [self._start]
+            # Leave room for the answer, but at most half of the window. A longer answer slides the window.
+            kept = max(self.max_length - sampling.max_new_tokens, self.max_length // 2, 1)
+            cut += len(ids) > kept
+            rows.append(Completion(ids[-kept:], sampling, until=list(filter(None, options["until"]))))
+        self._report_cut(cut)
+        complete(self.model, rows, self.batch_size, self.max_length)
+        return [postprocess_generated_text(self._tokenizer.decode(row.tokens), list(row.until), None) for row in rows]
 
     def _report_cut(self, count: int) -> None:
         if count:
             log.warning(
                 f"{count:,} prompts lose their start, to fit a window of {self.max_length} tokens (--max_length)"
             )
+
+
+def _sampling(options: dict[str, Any]) -> Sampling:
+    """Translate a task's `generation_kwargs`."""
+    unknown = sorted(options.keys() - GENERATION_OPTIONS)
+    require(not unknown, f"generation_kwargs {unknown} are not supported, only {sorted(GENERATION_OPTIONS)}")
+    if not options["do_sample"]:
+        return Sampling(options["max_gen_toks"], temperature=0)
+    top_k = max(options.get("top_k") or 0, 0) or None  # tasks turn it off with 0 or -1
+    seed = int(torch.randint(2**62, ()))  # from the global generator, which the harness seeds
+    return Sampling(options["max_gen_toks"], float(options.get("temperature", 1)), top_k, options.get("top_p", 1), seed)

@@ -1,26 +1,33 @@
-"""Find the harness's tasks by name, with clear errors."""
+"""Find the harness's tasks by name and run them, with clear errors."""
 
 import difflib
 import logging
 from pathlib import Path
 from typing import Any
 
+from lm_eval import evaluator
+from lm_eval.loggers.utils import get_commit_from_path
 from lm_eval.tasks import TaskManager
 
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import UserError, explained, require
+from lm_lightning.harness.adapter import HarnessLM
 
 log = logging.getLogger(__name__)
 
 
+def run_tasks(model: HarnessLM, names: list[str], include_path: Path | None, **options: Any) -> Any:
+    """Return the results of `simple_evaluate`, which also takes the options."""
+    # The harness runs git for the commit, which prints "fatal:" outside a repository. Use its own quiet fallback.
+    evaluator.get_git_commit_hash = lambda: get_commit_from_path(Path.cwd())
+    options |= {"batch_size": model.batch_size, "device": str(model.device), "log_samples": False}
+    return evaluator.simple_evaluate(model, tasks=names, task_manager=find_tasks(names, include_path), **options)
+
+
 class _Tasks(TaskManager):
     def load(self, task_list: Any) -> Any:
-        try:
+        # A task runs its own templates and functions, which can raise anything.
+        with explained(f"cannot load {','.join(task_list)} (check the task's file and its data)", Exception):
             return super().load(task_list)
-        except Exception as error:  # a task runs its own templates and functions, which can raise anything
-            reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
-            raise UserError(
-                f"cannot load {','.join(task_list)} ({reason}). Check the task's file, and that its data can be reached"
-            ) from error
 
 
 def find_tasks(names: list[str], include_path: Path | None) -> TaskManager:

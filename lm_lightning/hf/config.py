@@ -1,7 +1,4 @@
-"""Repeat a config's settings under the keys of `transformers` 4, which llama.cpp's converter and Ollama read.
-
-Those readers ignore `rope_parameters`, and would use a rotary base of 10,000 with no scaling.
-"""
+"""Write the `config.json` and `generation_config.json` of an export."""
 
 import copy
 import json
@@ -9,15 +6,37 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
+
+from lm_lightning.inference.tokens import banned_ids, start_id, stop_ids, tokenizer_of
+from lm_lightning.models import LanguageModel
 
 log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
 
+def generation_config(model: LanguageModel) -> GenerationConfig:
+    """The settings with which `transformers` starts and stops a text as our own decoding does."""
+    stops, eos = stop_ids(model), tokenizer_of(model).eos_id
+    if model.published_name():
+        generation = copy.deepcopy(model.transformers_model().generation_config)
+        if stops != [generation.eos_token_id]:
+            generation.eos_token_id = stops or None
+        return generation
+    return GenerationConfig(
+        bos_token_id=None if eos is None else start_id(model),
+        eos_token_id=stops if len(stops) > 1 else eos,
+        pad_token_id=eos,
+        suppress_tokens=banned_ids(model) or None,
+    )
+
+
 def add_older_keys(config: PreTrainedConfig, folder: Path) -> None:
-    """Rewrite the `config.json` that `config` was saved to."""
+    """Repeat the saved config's settings under the keys of `transformers` 4.
+
+    Ollama and llama.cpp's converter ignore `rope_parameters`, and would use a rotary base of 10,000 with no scaling.
+    """
     file = folder / "config.json"
     settings = _with_older_keys(config, json.loads(file.read_bytes()))
     file.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
@@ -32,7 +51,7 @@ def _with_older_keys(config: PreTrainedConfig, settings: Settings) -> Settings:
     if not settings.get("rope_parameters"):
         return settings
 
-    # Version 5 still reads each family's older keys, so it can tell which spelling describes this model.
+    # transformers 5 still reads the older keys. The right spelling is the one from which it gets the same settings.
     newer = config.to_dict()
     others = {key: value for key, value in newer.items() if key != "rope_parameters"}
     wanted = _without_type(config.rope_parameters)

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from lm_lightning import storage
+from lm_lightning import migrate
 from lm_lightning.checkpoint import rebuild
 from lm_lightning.errors import require
 from lm_lightning.inference.decoder import BatchDecoder, context_window
 from lm_lightning.models import LanguageModel
-from lm_lightning.models.pretrained.network import tied_names
+from lm_lightning.step.weights import tied_names
 
 
 class LmLightningConfig(PreTrainedConfig):
@@ -47,15 +47,12 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> None:
         super().__init__(config)
         if not isinstance(model, LanguageModel):
-            description = config.description or {}
-            require(
-                description.get("format") in range(1, storage.FORMAT + 1),
-                f"{config.name_or_path} was not exported by this version of lm_lightning or an earlier one: upgrade it",
-            )
+            require(config.description, f"the config of {config.name_or_path} describes no model: export it again")
+            stored = {migrate.KEY: {**(config.description or {}), "tokenizer": None}}
             with torch.device("cpu"):  # the library builds on the meta device, where a constructor cannot compute
-                model = rebuild(description | {"tokenizer": None}, model)
+                model = rebuild(migrate.checkpoint(stored, config.name_or_path)[migrate.KEY], model)
         self.model = model
-        self._tied_weights_keys = tied_names(self)
+        self._tied_weights_keys = tied_names(self.state_dict())
         self._constants = dict(self.named_non_persistent_buffers())
         self.post_init()
 
@@ -96,9 +93,9 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
         order = (~real).argsort(dim=1, stable=True)
         hidden = self.model.features(input_ids.gather(1, order)).hidden
         logits = self.model.logits(hidden.take_along_dim(order.argsort(1)[..., None], 1))
-        loss = (
-            None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
-        )
+        loss: Any = None
+        if labels is not None:
+            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
         output = CausalLMOutput(loss=loss, logits=logits)
         return output.to_tuple() if return_dict is False else output
 

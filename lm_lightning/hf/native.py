@@ -1,14 +1,18 @@
 """A `GPT` with suitable options is a Llama, or with QK-norm a Qwen3, which other tools can read."""
 
 import inspect
-from typing import Any
+import json
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_lightning.inference.tokens import start_id, tokenizer_of
-from lm_lightning.models import GPT, LanguageModel
+from lm_lightning.models import LanguageModel
+
+if TYPE_CHECKING:  # a fork may have deleted it
+    from lm_lightning.models import GPT
 
 # The options of GPT that have an equivalent. Any other must keep its default.
 SIZES = {"vocab_size", "seq_len", "width", "layers", "heads", "kv_heads", "head_dim", "ffn_width"}
@@ -16,11 +20,11 @@ EXPRESSIBLE = SIZES | {"activation", "qk_norm", "rope_theta", "tie_head", "dropo
 
 
 def obstacles(model: LanguageModel) -> list[str]:
-    """The options with which this GPT would have been a native model. Empty if it is one."""
+    """The options that this GPT would have needed to be a Llama or a Qwen3. Empty if it is one."""
     found = [] if model.hparams["activation"] == "swiglu" else ["--model.activation swiglu"]
-    for name, parameter in inspect.signature(GPT.__init__).parameters.items():
+    for name, parameter in inspect.signature(type(model).__init__).parameters.items():
         if name not in EXPRESSIBLE and model.hparams[name] != parameter.default:
-            found.append(f"--model.{name} {'null' if parameter.default is None else str(parameter.default).lower()}")
+            found.append(f"--model.{name} {json.dumps(parameter.default)}")
     if not model.hparams["qk_norm"] and model.hparams["width"] % model.hparams["heads"]:
         found.append("a number of --model.heads that divides the width")  # Llama's config insists
     if tokenizer_of(model).as_transformers is None:
@@ -28,7 +32,7 @@ def obstacles(model: LanguageModel) -> list[str]:
     return found
 
 
-def as_native(model: Any) -> Any:
+def as_native(model: "GPT") -> Any:
     """The same function as a `transformers` model. It shares the tensors that need no rearranging."""
     first, size = model.blocks[0], model.head_dim
     heads, kv_heads = first.attention.heads, first.attention.kv_heads

@@ -1,16 +1,20 @@
-"""Wraps any `Tokenizer` as a `transformers` tokenizer."""
+"""Export a tokenizer: as a stock `transformers` one where possible, else wrapped in `LmLightningTokenizer`."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizer
 
 from lm_lightning.tokenization import Tokenizer, tokenizer_from_state
 from lm_lightning.tokenization.base import END_OF_TEXT
-from lm_lightning.tokenization.byte_level import printed
+from lm_lightning.tokenization.bpe import printed
+from lm_lightning.tokenization.chat import ChatTemplate
+from lm_lightning.tokenization.huggingface import unpack
 
 STATE_FILE = "lm_lightning_tokenizer.json"
+PROBE = "IT'S the (first) of 1000 words:\n\n    cafe\u0301, 世界.\n"
 
 
 class LmLightningTokenizer(PreTrainedTokenizer):
@@ -25,11 +29,10 @@ class LmLightningTokenizer(PreTrainedTokenizer):
     padding_side = "left"
 
     def __init__(self, state_file: str | Tokenizer, **kwargs: Any) -> None:
-        self.tokenizer = (
-            state_file
-            if isinstance(state_file, Tokenizer)
-            else tokenizer_from_state(json.loads(Path(state_file).read_bytes()))
-        )
+        if isinstance(state_file, Tokenizer):
+            self.tokenizer = state_file
+        else:
+            self.tokenizer = tokenizer_from_state(json.loads(Path(state_file).read_bytes()))
         # transformers needs a distinct string for each id. No printed token has a space, so "<id N>" is unique.
         self._ids = {} if self.tokenizer.eos_id is None else {END_OF_TEXT: self.tokenizer.eos_id}
         separators = dict.fromkeys(["eos_token", "pad_token"], END_OF_TEXT) if self._ids else {}
@@ -74,3 +77,40 @@ class LmLightningTokenizer(PreTrainedTokenizer):
         path = Path(save_directory, f"{filename_prefix}-{STATE_FILE}" if filename_prefix else STATE_FILE)
         path.write_text(json.dumps(self.tokenizer.state()))
         return (str(path),)
+
+
+def write_tokenizer(ours: Tokenizer, folder: Path, for_stock_model: bool) -> Any:
+    """Write the tokenizer's files, and return it as a `transformers` object."""
+    tokenizer = ours.as_transformers if for_stock_model or ours.chat_template else None
+    if tokenizer is None:
+        tokenizer = LmLightningTokenizer(ours, split_special_tokens=not ours.chat_template)
+    tokenizer.save_pretrained(folder)
+    if ours.archive and not isinstance(tokenizer, LmLightningTokenizer):
+        unpack(ours.archive, folder)  # for tokenizer.model, which `save_pretrained` leaves out
+
+    # Use the spellings that transformers 4 also accepts, because llama.cpp's converter pins that version.
+    file = folder / "tokenizer_config.json"
+    config = json.loads(file.read_bytes())
+    if config["tokenizer_class"] == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if ours.chat_template:
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)  # the one template holds any variant
+        (folder / "chat_template.jinja").write_text(ours.chat_template, encoding="utf-8", newline="")
+        config["chat_template"] = ours.chat_template  # for tools that do not read that file
+        for end in ChatTemplate(ours).stop_ids[:1]:  # some tools stop only at the tokenizer's own end token
+            config["eos_token"] = tokenizer.convert_ids_to_tokens(end)
+    file.write_text(json.dumps(config, indent=2) + "\n")
+    return tokenizer
+
+
+def auto_tokenizer_agrees(tokenizer: Any, folder: Path) -> bool:
+    """For some families, AutoTokenizer picks the class by the model's type and ignores the one that is named."""
+    try:
+        found = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except ValueError:
+        return False
+    if isinstance(tokenizer, LmLightningTokenizer):
+        return isinstance(found, LmLightningTokenizer)
+    return found.encode(PROBE) == tokenizer.encode(PROBE)

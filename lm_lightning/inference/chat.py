@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import groupby
 
 from lm_lightning.inference.decoder import context_window
-from lm_lightning.inference.generation import Sampling, batch_tokens, stream_tokens
+from lm_lightning.inference.generation import Completion, Sampling, complete, draw_tokens
 from lm_lightning.inference.tokens import tokenizer_of
 from lm_lightning.models import LanguageModel
 from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Message, Unfit, message_text
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Assistant:
-    """A model that answers. Its tokenizer keeps the template from here on, so decoding stops at the end of a turn."""
+    """A model that answers. It gives its template to the tokenizer, so that decoding stops at the end of a turn."""
 
     def __init__(self, model: LanguageModel) -> None:
         self.model, self.tokenizer = model, tokenizer_of(model)
@@ -31,30 +31,23 @@ class Assistant:
 
     def stream(self, conversation: Conversation, sampling: Sampling) -> Iterator[str]:
         """Yield the next turn's text, as it is decoded."""
-        ids, count = self.prompt(conversation), 0
-        if len(ids) > (window := context_window(self.model) or len(ids)):
-            log.warning(f"The conversation has {len(ids):,} tokens, and the model reads only the last {window:,}.")
-
-        def counted() -> Iterator[int]:
-            nonlocal count
-            for token in stream_tokens(self.model, ids, sampling):
-                count += 1
-                yield token
-
-        yield from self.pieces(counted(), ids)
-        if count == sampling.max_new_tokens:
-            log.warning(f"\nThe answer was cut off at --max_new_tokens {count}.")
+        row, window = Completion(self.prompt(conversation), sampling), context_window(self.model)
+        if window and len(row.prompt) > window:
+            log.warning(f"The conversation has {len(row.prompt):,} tokens. The model reads only the last {window:,}.")
+        yield from self.pieces(draw_tokens(self.model, [row]), row.prompt)
+        if not row.has_stopped:
+            log.warning(f"\nThe answer was cut off at --max_new_tokens {sampling.max_new_tokens}.")
 
     def answers(self, conversations: Sequence[Conversation], sampling: Sampling) -> list[str]:
         """Each conversation's next turn, decoded together."""
-        prompts = [self.prompt(each) for each in conversations]
-        found = sorted(batch_tokens(self.model, prompts, sampling, len(prompts)))
-        return ["".join(self.pieces(tokens, prompts[index])) for index, _, tokens in found]
+        rows = [Completion(self.prompt(each), sampling) for each in conversations]
+        complete(self.model, rows, len(rows), quiet=True)
+        return ["".join(self.pieces(row.tokens, row.prompt)) for row in rows]
 
     def pieces(self, tokens: Iterable[int], prompt: list[int]) -> Iterator[str]:
         """Decode an answer, without what the template puts around every plain one, such as an empty thinking block."""
         lead, tail = self._frame
-        held, has_started = "", False
+        held, has_started = "", False  # text is held back while it may still turn out to be the lead or the tail
         for piece in self._decode(tokens, prompt):
             held += piece
             if not has_started and held != lead and lead.startswith(held):
@@ -94,6 +87,7 @@ class Assistant:
                 yield from self.tokenizer.decode_stream(run, after=prompt)
 
     def _written(self, answer: Message, asked: Conversation | None = None) -> str:
+        """The text that fine-tuning would teach for this answer."""
         asked = asked or Conversation([USER])
         writer = self.template.writer_for(asked)
         whole = writer.adapt(asked.followed_by(answer))[0]

@@ -1,6 +1,7 @@
 """Next-token logits for a growing sequence, from the model's cache."""
 
 import logging
+import math
 import sys
 import threading
 from collections.abc import Generator
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lm_lightning.inference import replay
-from lm_lightning.models import Cache, LanguageModel, Pretrained
+from lm_lightning.models import Cache, LanguageModel
 
 log = logging.getLogger(__name__)
 
@@ -45,23 +46,23 @@ class BatchDecoder:
         self.seen = torch.empty(0, 0)
         self.cache: Cache | None = None
         self.graph: replay.Replay | None = None  # on a GPU, it takes over the cache after the prompt
-        self.running: Generator[Tensor, Tensor, None] | None = None
+        self.running: Generator[Tensor, Tensor, None] | None = None  # replaces both, for a `transformers` model
 
     @torch.no_grad()
     def next_logits(self, ids: Tensor) -> Tensor:
         """Map (batch, time) ids, from the first token on, to (batch, vocab) logits."""
-        if self.window and (excess := ids.shape[1] - self.window) > 0:
+        if self.window and ids.shape[1] > self.window:
             stride = self.window // 4 + 1
-            ids = ids[:, excess + -excess % stride :]
+            ids = ids[:, stride * math.ceil((ids.shape[1] - self.window) / stride) :]
         known = self.seen.shape[1]
         extends = known < ids.shape[1] and torch.equal(ids[:, :known], self.seen)
         self.seen = ids.clone()
         is_next_token = extends and ids.shape[1] == known + 1
 
-        if isinstance(self.model, Pretrained):
+        if network := self.model.transformers_model():
             if self.running and is_next_token:
                 return self.running.send(ids[:, -1:])
-            self.running = _transformers_logits(self.model.network, self.seen, self.steps)
+            self.running = _transformers_logits(network, self.seen, self.steps)
             return next(self.running)
 
         if is_next_token and (logits := self._replayed(ids)) is not None:
@@ -83,21 +84,9 @@ class BatchDecoder:
                 return self.graph.next_logits(ids[:, -1:])
         except Exception as error:  # a user's model can fail to be recorded in any way
             _unreplayable.add(self.model)
-            log.warning(f"Decoding runs without a CUDA graph: {str(error).partition(chr(10))[0][:200]}")
+            cause = str(error).partition("\n")[0]
+            log.warning(f"Decoding runs without a CUDA graph: {cause:.200}")
         return None
-
-
-class Decoder:
-    """Decodes one sequence, which is given a few tokens at a time."""
-
-    def __init__(self, model: LanguageModel, steps: int = 256) -> None:
-        self.rows = BatchDecoder(model, context_window(model), steps)
-        self.ids = torch.empty(1, 0, dtype=torch.long, device=model.device)
-
-    def next_logits(self, new: list[int]) -> Tensor:
-        """Append `new`, and return the next token's logits in float32 on the CPU."""
-        self.ids = torch.cat([self.ids, self.ids.new_tensor([new])], 1)
-        return self.rows.next_logits(self.ids)[0].float().cpu()
 
 
 def _transformers_logits(network: Any, ids: Tensor, steps: int) -> Generator[Tensor, Tensor, None]:
@@ -117,7 +106,8 @@ def _transformers_logits(network: Any, ids: Tensor, steps: int) -> Generator[Ten
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         results.put(logits)
-        if (chosen := choices.get()) is None:
+        chosen = choices.get()
+        if chosen is None:  # the generator was closed
             raise EOFError
         return torch.full_like(logits, -torch.inf).scatter(1, chosen, 0)
 

@@ -1,4 +1,4 @@
-"""Sample text from any model: one text as a stream, or many in batches."""
+"""Sample text from any model. `draw_tokens` is the one decoding loop, for a stream and for a batch."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from lm_lightning.errors import require, require_positive
-from lm_lightning.inference.decoder import BatchDecoder, Decoder, context_window
+from lm_lightning.inference.decoder import BatchDecoder, context_window
 from lm_lightning.inference.tokens import banned_ids, prompt_ids, start_id, stop_ids, tokenizer_of
 from lm_lightning.models import LanguageModel
 
@@ -30,13 +31,52 @@ class Sampling:
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}")
         require_positive(max_new_tokens=self.max_new_tokens, top_k=self.top_k)
 
-    def generator(self, offset: int = 0) -> torch.Generator:
+    def draw(self, logits: Tensor, generator: torch.Generator) -> int:
+        """Draw one token from (vocab,) logits."""
+        require(logits.max().isfinite(), "the model's logits are not finite: its training has diverged")
+        if self.temperature == 0:
+            return int(logits.argmax())
+        ids = None
+        if self.top_k or self.top_p < 1:
+            logits, ids = logits.topk(min(self.top_k or len(logits), len(logits)))
+        cumulative = ((logits - logits.max()).double() / self.temperature).softmax(0).cumsum(0)
+        if self.top_p < 1:
+            cumulative = cumulative[: int(torch.searchsorted(cumulative, self.top_p)) + 1]
+        draw = torch.rand((), generator=generator, dtype=torch.float64) * cumulative[-1]
+        choice = int(torch.searchsorted(cumulative, draw, right=True))
+        return choice if ids is None else int(ids[choice])
+
+
+@dataclass
+class Completion:
+    """A prompt, and the tokens that decoding adds to it."""
+
+    prompt: list[int]
+    sampling: Sampling
+    number: int = 0  # among the samples of one prompt; it is added to the seed
+    until: Sequence[str] = ()  # decoding also stops when the new text holds one of these strings
+
+    def __post_init__(self) -> None:
+        self.tokens: list[int] = []  # without the end token
+        self.has_stopped = False  # at an end token or a string of `until`, and not at `max_new_tokens`
+
+    @property
+    def is_done(self) -> bool:
+        return self.has_stopped or len(self.tokens) == self.sampling.max_new_tokens
+
+    def generator(self) -> torch.Generator:
         generator = torch.Generator()
-        generator.seed() if self.seed is None else generator.manual_seed((self.seed + offset) % 2**64)
+        if self.sampling.seed is None:
+            generator.seed()
+        else:
+            generator.manual_seed((self.sampling.seed + self.number) % 2**64)
         return generator
 
-    def draw(self, logits: Tensor, generator: torch.Generator) -> int:
-        return sample(logits, self.temperature, self.top_k, self.top_p, generator)
+    def token_at(self, position: int) -> int:
+        """The token to feed the model. A finished row stays in its batch, and repeats its last token."""
+        if position < len(self.prompt):
+            return self.prompt[position]
+        return (self.tokens or self.prompt)[-1]
 
 
 def generate(
@@ -55,63 +95,50 @@ def generate(
     """
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed)
     ids = prompt_ids(model, prompt) or [start_id(model)]
-    return tokenizer_of(model).decode_stream(stream_tokens(model, ids, sampling), after=ids)
+    return tokenizer_of(model).decode_stream(draw_tokens(model, [Completion(ids, sampling)]), after=ids)
 
 
-def stream_tokens(model: LanguageModel, ids: list[int], sampling: Sampling) -> Iterator[int]:
-    """Yield the tokens that follow `ids`, without the end token."""
-    stops, banned = stop_ids(model), torch.tensor(banned_ids(model), dtype=torch.long)
-    decoder, generator = Decoder(model, sampling.max_new_tokens), sampling.generator()
-    for _ in range(sampling.max_new_tokens):
-        token = sampling.draw(decoder.next_logits(ids).index_fill(0, banned, -torch.inf), generator)
-        if token in stops:
-            return
-        yield token
-        ids = [token]
+def complete(
+    model: LanguageModel, rows: Sequence[Completion], batch_size: int, window: int | None = None, *, quiet: bool = False
+) -> None:
+    """Decode all the rows, in batches of prompts with similar lengths. Each gets the tokens that it would get alone."""
+    waiting = sorted(rows, key=lambda row: -len(row.prompt))  # longest first, so that a lack of memory shows at once
+    with tqdm(desc="Generating", total=len(rows), leave=False, disable=quiet or None) as progress:
+        while waiting:
+            # Each token by which the prompts of a batch differ costs one step.
+            shortest = len(waiting[0].prompt) - waiting[0].sampling.max_new_tokens // 2
+            batch = [row for row in waiting[:batch_size] if len(row.prompt) >= shortest]
+            del waiting[: len(batch)]
+            list(draw_tokens(model, batch, window))
+            progress.update(len(batch))
 
 
-def batch_tokens(
-    model: LanguageModel, prompts: Sequence[list[int]], sampling: Sampling, batch_size: int, samples: int = 1
-) -> Iterator[tuple[int, int, list[int]]]:
-    """Yield (prompt's index, sample's number, tokens), shortest prompts first. Sample n has the seed `seed + n`.
+def draw_tokens(model: LanguageModel, rows: Sequence[Completion], window: int | None = None) -> Iterator[int]:
+    """Decode the rows as one batch, and yield each new token. The default window is the model's own.
 
-    Rows are never padded, so this suits any model, and gives the tokens of `stream_tokens`. A batch starts from as
-    much of each prompt as its shortest has, and the longer rows are fed the rest of theirs a token at a time.
+    Rows are never padded, so this suits any model. The batch starts with as many tokens as the shortest prompt has.
+    A row with a longer prompt is fed the rest of it, one token a step, before it draws any.
     """
-    stops, banned = stop_ids(model), torch.tensor(banned_ids(model), dtype=torch.long)
-    jobs = sorted((len(prompt), index, number) for index, prompt in enumerate(prompts) for number in range(samples))
-    while jobs:
-        shortest = jobs[0][0]
-        batch = [job for job in jobs[:batch_size] if job[0] - shortest <= sampling.max_new_tokens // 2]
-        del jobs[: len(batch)]
-        rows = [list(prompts[index]) for _, index, _ in batch]
-        running = {row: sampling.generator(number) for row, (_, _, number) in enumerate(batch)}
-        decoder = BatchDecoder(model, context_window(model), batch[-1][0] - shortest + sampling.max_new_tokens)
-        ids = torch.tensor([row[:shortest] for row in rows], device=model.device)
-        while running:
-            logits, at = decoder.next_logits(ids).float().cpu().index_fill(1, banned, -torch.inf), ids.shape[1]
-            for row in [row for row in running if len(rows[row]) == at]:
-                token = sampling.draw(logits[row], running[row])
-                if token not in stops:
-                    rows[row].append(token)
-                length, index, number = batch[row]
-                if token in stops or len(rows[row]) - length == sampling.max_new_tokens:
-                    del running[row]
-                    yield index, number, rows[row][length:]
-            ids = torch.cat([ids, ids.new_tensor([[row[min(at, len(row) - 1)]] for row in rows])], 1)
-
-
-def sample(logits: Tensor, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator) -> int:
-    """Draw one token from (vocab,) logits."""
-    require(logits.max().isfinite(), "the model's logits are not finite: its training has diverged")
-    if temperature == 0:
-        return int(logits.argmax())
-    ids = None
-    if top_k or top_p < 1:
-        logits, ids = logits.topk(min(top_k or len(logits), len(logits)))
-    cumulative = ((logits - logits.max()).double() / temperature).softmax(0).cumsum(0)
-    if top_p < 1:
-        cumulative = cumulative[: int(torch.searchsorted(cumulative, top_p)) + 1]
-    draw = torch.rand((), generator=generator, dtype=torch.float64) * cumulative[-1]
-    choice = int(torch.searchsorted(cumulative, draw, right=True))
-    return choice if ids is None else int(ids[choice])
+    tokenizer, stops = tokenizer_of(model), stop_ids(model)
+    banned = torch.tensor(banned_ids(model), dtype=torch.long)
+    generators = [row.generator() for row in rows]
+    start = min(len(row.prompt) for row in rows)
+    end = max(len(row.prompt) + row.sampling.max_new_tokens for row in rows)
+    decoder = BatchDecoder(model, window or context_window(model), steps=end - start)
+    ids = torch.tensor([row.prompt[:start] for row in rows], device=model.device)
+    while not all(row.is_done for row in rows):
+        position = ids.shape[1]
+        logits = decoder.next_logits(ids).float().cpu().index_fill(1, banned, -torch.inf)
+        for row, own_logits, generator in zip(rows, logits, generators, strict=True):
+            if row.is_done or position < len(row.prompt):
+                continue
+            token = row.sampling.draw(own_logits, generator)
+            if token in stops:
+                row.has_stopped = True
+                continue
+            row.tokens.append(token)
+            if row.until:
+                text = tokenizer.decode(row.tokens)
+                row.has_stopped = any(string in text for string in row.until)
+            yield token
+        ids = torch.cat([ids, ids.new_tensor([[row.token_at(position)] for row in rows])], 1)

@@ -20,7 +20,7 @@ CHECKED_STEPS = 2
 
 def is_worthwhile(model: LanguageModel, steps: int) -> bool:
     """Whether to record a graph for so many tokens. A sharded model gathers weights in each step, so it has none."""
-    return model.device.type in DEVICES and steps >= MIN_STEPS and not hasattr(model, "unshard")
+    return model.device.type in DEVICES and steps >= MIN_STEPS and not model.is_sharded
 
 
 class Replay:
@@ -34,14 +34,14 @@ class Replay:
         self.plain: Cache | None = cache
         self.checked_until = cache.position + CHECKED_STEPS
         self.ids = ids.clone()
-        # To the model, every step is at the last position, and the rows fall short of it by less and less.
-        shortfall = torch.zeros(len(ids), dtype=torch.long) if cache.shortfall is None else cache.shortfall
-        self.shortfall = shortfall.to(ids.device) + (length - 1 - cache.position)
+        # A graph needs fixed shapes, so `cache.position` stays at the last slot.
+        # The true position is `position - shortfall`, and each step lowers the shortfall by one.
+        self.shortfall = torch.full([len(ids)], length - 1 - cache.position, device=ids.device)
         self.states = {
             module: {name: self._preallocated(value) for name, value in state.items()}
             for module, state in cache.states.items()
         }
-        # Recording runs the step, so it starts from these copies again afterwards.
+        # Recording runs the step, which changes these tensors. So they are restored afterwards.
         tensors = [self.shortfall, *(_tensor(value) for state in self.states.values() for value in state.values())]
         before = [tensor.clone() for tensor in tensors]
         self.replay = record(self._step)

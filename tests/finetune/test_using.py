@@ -10,9 +10,9 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from lm_lightning import UserError, hf, load
+from lm_lightning import UserError, checkpoint, hf, load
 from lm_lightning.inference.chat import Assistant
-from lm_lightning.inference.generation import Sampling, batch_tokens, stream_tokens
+from lm_lightning.inference.generation import Completion, Sampling, complete, draw_tokens
 from lm_lightning.tokenization.chat import Conversation
 from tests.finetune.chats import COLOURS, exchange, tune
 from tests.models.lively import lively
@@ -56,8 +56,9 @@ def test_a_file_of_prompts_gives_json_lines_in_order_and_the_exact_match(tuned, 
 def test_a_batch_decodes_as_one_prompt_at_a_time_does(name):
     model, sampling = lively(name), Sampling(12, temperature=0)
     prompts = [list(range(40, 40 + length)) for length in (5, 1, 27, 3, 25, 5)]  # some outgrow the window
-    found = [tokens for _, _, tokens in sorted(batch_tokens(model, prompts, sampling, 4))]
-    assert found == [list(stream_tokens(model, prompt, sampling)) for prompt in prompts]
+    rows = [Completion(prompt, sampling) for prompt in prompts]
+    complete(model, rows, batch_size=4)
+    assert [row.tokens for row in rows] == [list(draw_tokens(model, [Completion(each, sampling)])) for each in prompts]
 
 
 def test_samples_are_answers_beside_references_in_the_terminal_and_in_tensorboard(tmp_path, base, colours, capsys):
@@ -94,8 +95,9 @@ def test_the_merged_model_and_the_adapter_give_the_same_answers_in_transformers(
 
 
 def test_a_model_without_lora_has_no_adapter_to_export(tmp_path):
+    checkpoint.save(lively("GPT"), tmp_path / "model.ckpt")
     with pytest.raises(UserError, match="leave out --adapter"):
-        hf.folder.export_adapter(lively("GPT"), tmp_path / "out")
+        run("export", "--ckpt_path", tmp_path / "model.ckpt", "--output", tmp_path / "out", "--adapter")
 
 
 @pytest.mark.parametrize(("qk_norm", "kind"), [(False, "LlamaForCausalLM"), (True, "Qwen3ForCausalLM")])

@@ -7,10 +7,10 @@ import yaml
 from lm_eval import evaluator
 
 from lm_lightning import checkpoint
-from lm_lightning.cli.commands.harness import main
 from lm_lightning.errors import UserError
 from lm_lightning.harness import tasks
 from tests.models.lively import lively
+from tests.runs import run
 
 CLOZE = {"doc_to_text": "{{context}}", "doc_to_target": "{{' ' + continuation}}"}
 KINDS = {
@@ -48,13 +48,13 @@ def test_a_uniform_byte_model_scores_eight_bits_per_byte(tmp_path, capsys):
     (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"context": text}) for text in texts))
     write_task(tmp_path, "rolling", tmp_path / "texts.jsonl")
     command = ["--ckpt_path", "uniform.ckpt", "--tasks", "rolling", "--include_path", ".", "--limit", "2"]
-    main([*command, "--output", "scores.json"])
+    run("harness", *command, "--output", "scores.json")
     results = json.loads((tmp_path / "scores.json").read_text())
     assert results["results"]["rolling"]["bits_per_byte,none"] == pytest.approx(8)
     assert results["n-samples"]["rolling"] == {"original": 3, "effective": 2}
     assert "bits_per_byte" in capsys.readouterr().out
     with pytest.raises(UserError, match="already exists"):
-        main([*command, "--output", "scores.json"])
+        run("harness", *command, "--output", "scores.json")
 
 
 def test_distilgpt2_scores_what_the_harnesss_own_back_end_gives(shared, tmp_path):
@@ -95,4 +95,4 @@ def test_a_mistake_is_named(tmp_path, monkeypatch, arguments, message):
     checkpoint.save(lively(), "gclm.ckpt")
     write_task(tmp_path, "cloze", tmp_path / "missing.jsonl")
     with pytest.raises(UserError, match=message):
-        main(["--ckpt_path", "gclm.ckpt", "--include_path", ".", *arguments])
+        run("harness", "--ckpt_path", "gclm.ckpt", "--include_path", ".", *arguments)

@@ -9,7 +9,6 @@ import transformers
 from safetensors.torch import load_file
 
 from lm_lightning import checkpoint, generate
-from lm_lightning.cli.commands.export import main
 from lm_lightning.errors import UserError
 from lm_lightning.hf import LmLightningTokenizer, export
 from lm_lightning.models import Pretrained
@@ -77,7 +76,7 @@ def test_a_used_output_is_left_alone(tmp_path, output):
     checkpoint.save(lively(), tmp_path / "gclm.ckpt")
     before = (tmp_path / "gclm.ckpt").read_bytes()
     with pytest.raises(UserError, match="already exists"):
-        main(["--ckpt_path", str(tmp_path / "gclm.ckpt"), "--output", str(tmp_path / output)])
+        run("export", "--ckpt_path", tmp_path / "gclm.ckpt", "--output", tmp_path / output)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
 
 
@@ -99,7 +98,7 @@ def test_the_generation_config_and_sentencepiece_file_are_kept_in_a_form_that_tr
     (source / "generation_config.json").write_text(json.dumps(settings))
     (source / "tokenizer.model").write_bytes(b"\x00pieces")
     checkpoint.save(Pretrained(name=str(source)), tmp_path / "model.ckpt")
-    main(["--ckpt_path", str(tmp_path / "model.ckpt"), "--output", str(out)])
+    run("export", "--ckpt_path", tmp_path / "model.ckpt", "--output", out)
     assert json.loads((out / "generation_config.json").read_text()).items() >= settings.items()
     assert (out / "tokenizer.model").read_bytes() == b"\x00pieces"
     config = json.loads((out / "tokenizer_config.json").read_text())
@@ -150,7 +149,7 @@ def test_an_adapter_with_token_rows_says_that_other_runtimes_need_the_merged_mod
     words += ["--model.new_tokens", json.dumps(new_tokens), "--data.seq_len", 16, "--trainer.max_steps", 1]
     words += ["--trainer.limit_val_batches", 1, "--sample_tokens", 0, "--run_dir", tmp_path / "run"]
     run("fit", "--config", "configs/pretrained.yaml", "--trainer.precision", "32-true", *words)
-    main(["--ckpt_path", str(tmp_path / "run"), "--output", str(tmp_path / "out"), "--adapter"])
+    run("export", "--ckpt_path", tmp_path / "run", "--output", tmp_path / "out", "--adapter")
     has_rows = any("trainable_tokens" in name for name in load_file(tmp_path / "out/adapter_model.safetensors"))
     assert has_rows == bool(new_tokens) == ("vLLM, export without --adapter" in caplog.text)
 
@@ -159,7 +158,7 @@ def test_an_adapter_with_token_rows_says_that_other_runtimes_need_the_merged_mod
 @pytest.mark.parametrize("name", ["Pretrained", "GPT", "GCLM"])
 def test_dtype_casts_the_weights(tmp_path, name, dtype):
     checkpoint.save(lively(name), tmp_path / "model.ckpt")
-    main(["--ckpt_path", str(tmp_path / "model.ckpt"), "--output", str(tmp_path / "out"), "--dtype", dtype])
+    run("export", "--ckpt_path", tmp_path / "model.ckpt", "--output", tmp_path / "out", "--dtype", dtype)
     assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == dtype
     assert {tensor.dtype for tensor in load_file(tmp_path / "out/model.safetensors").values()} == {
         getattr(torch, dtype)

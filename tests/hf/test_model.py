@@ -9,13 +9,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import lm_lightning
 from lm_lightning import checkpoint
-from lm_lightning.cli.commands.export import main
 from lm_lightning.errors import UserError
 from lm_lightning.models import LanguageModel
 from lm_lightning.tokenization import load_tokenizer
 from tests.hf.exported import reloaded
 from tests.models.lively import lively
 from tests.models.tiny import TINY
+from tests.runs import run
 
 IDS = torch.randint(256, (3, 12), generator=torch.Generator().manual_seed(0))
 
@@ -96,7 +96,7 @@ def test_a_users_class_loads_only_when_the_user_names_it(tmp_path, caplog):
     model, folder, name = Net(257, seq_len=16), tmp_path / "net", f"{__name__}.Net"
     model.tokenizer = load_tokenizer("bytes")
     checkpoint.save(model, tmp_path / "net.ckpt")
-    main(["--ckpt_path", str(tmp_path / "net.ckpt"), "--output", str(folder), "--model", name])
+    run("export", "--ckpt_path", tmp_path / "net.ckpt", "--output", folder, "--model", name)
     assert f"model={name!r}" in caplog.text
 
     theirs = AutoModelForCausalLM.from_pretrained(folder, model=name)

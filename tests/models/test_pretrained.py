@@ -1,7 +1,9 @@
 import json
 import os
+from pathlib import Path
 
 import huggingface_hub as hub
+import lightning as L
 import pytest
 import torch
 import transformers
@@ -9,13 +11,13 @@ from huggingface_hub.utils import httpx
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 from lm_lightning import UserError, generate, load, storage
 from lm_lightning.__main__ import run
 from lm_lightning.checkpoint import save
 from lm_lightning.models import Cache, Pretrained
-from lm_lightning.models.pretrained import model as pretrained
-from lm_lightning.models.pretrained import network as loading
+from lm_lightning.models.pretrained import loading
 from tests.models.losses import loss_of
 from tests.models.tiny import LLAMA, tiny
 
@@ -36,6 +38,7 @@ class Model(LlamaForCausalLM):
         super().__init__(config)
         os.environ["HOMEMADE_RAN"] = "yes"
 """
+FORMATS = Path(__file__).parents[1] / "formats" / "models_v1"
 IDS = torch.randint(257, (2, 13), generator=torch.Generator().manual_seed(0))
 
 
@@ -121,7 +124,7 @@ def test_distilgpt2_has_its_own_loss_and_tokenizer():
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_router_loss_is_trained_on_and_kept_out_of_the_nats(recompute):
     model = tiny("Pretrained", config=OLMOE, activation_checkpointing=recompute)
-    model.accelerate(torch.device("cpu"))
+    model.accelerate()
     inputs, targets = IDS[:, :-1], IDS[:, 1:]
     total, nats, means = loss_of(model, inputs, targets)
     each = [model.network(row[None], output_router_logits=True).aux_loss for row in inputs]
@@ -143,6 +146,34 @@ def test_the_router_loss_is_trained_on_and_kept_out_of_the_nats(recompute):
 def test_idle_experts_are_not_counted_as_active():
     counts = tiny("Pretrained", config=OLMOE).parameter_counts()
     assert counts["total"] - counts["active"] == 2 * 2 * 3 * 32 * 48  # layers, idle experts, matrices
+
+
+def test_idle_experts_count_the_same_in_four_bits():
+    model = tiny("Pretrained", config=OLMOE, lora={"rank": 2, "base": "nf4"})
+    dense = model.idle_parameters()
+    model.adapt()
+    assert model.idle_parameters() == dense + dense // 64  # with a scale for each 64 weights
+
+
+@pytest.mark.skip  # until migrate.py calls the step
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_run_of_the_first_release_continues_with_each_parameters_own_moments(optimizer):
+    """That release had Mamba's A_log in the group `matrix`. The stored sums are of each parameter's first moment."""
+    path, found = FORMATS / f"mamba_{optimizer}.ckpt", {}
+    model, expected = load(path), json.loads((FORMATS / "mamba_moments.json").read_text())[optimizer]
+
+    class Moments(L.Callback):
+        def on_train_start(self, trainer, model):
+            for name, parameter in model.named_parameters():
+                if state := trainer.optimizers[0].state.get(parameter):
+                    found[name] = state.get("exp_avg", state.get("momentum")).abs().sum().item()
+
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+    trainer = L.Trainer(accelerator="cpu", max_steps=4, callbacks=[Moments()], **options)
+    trainer.fit(model, DataLoader([(IDS[:, :8] % 8, IDS[:, 1:9] % 8)] * 2, None), ckpt_path=path)
+    if optimizer == "muon":  # AdamW takes over A_log, and cannot use Muon's momentum
+        expected = {name: value for name, value in expected.items() if not name.endswith("A_log")}
+    assert found == pytest.approx(expected, rel=1e-5, abs=0) and trainer.global_step == 4
 
 
 def test_a_folder_loads_quietly_and_its_checkpoint_needs_nothing_else(folder, capfd):
@@ -231,13 +262,13 @@ def test_remote_code_runs_only_when_the_user_asks(folder, monkeypatch):
 def test_a_checkpoint_cannot_ask_for_a_kernel_or_reach_the_hub(monkeypatch):
     settings = tiny("Pretrained").settings() | {"name": "some/model", "attn_implementation": "some/kernel"}
     settings["config"] |= {"attn_implementation": "some/kernel", "experts_implementation": "some/kernel"}
-    plain, seen = pretrained.fresh_model, []
+    plain, seen = loading.fresh_model, []
 
     def watched(config, **options):
         seen.append((hub.is_offline_mode(), config._attn_implementation, config._experts_implementation))
         return plain(config, **options)
 
-    monkeypatch.setattr(pretrained, "fresh_model", watched)
+    monkeypatch.setattr(loading, "fresh_model", watched)
     monkeypatch.setattr(loading, "hub_file", lambda *_: pytest.fail("the name was looked up"))
     assert Pretrained.from_settings(settings).network.config._attn_implementation == "sdpa"
     assert seen == [(True, None, None)]

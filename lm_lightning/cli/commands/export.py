@@ -1,28 +1,54 @@
-"""Write a checkpoint's model and tokenizer as a folder that transformers loads."""
+"""`export` writes a model in Hugging Face's format, and `convert` reads the files of the stand-alone GCLM script."""
 
-import argparse
+import shlex
+from argparse import ArgumentParser
+from pathlib import Path
+
+from lm_lightning.cli.model_options import load_model, model_parser
+from lm_lightning.errors import require
 
 
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("lm-lightning export", description=__doc__)
-    parser.add_argument("--ckpt_path", required=True, metavar="CKPT", help="the checkpoint to export")
+def export(argv: list[str]) -> None:
+    parser = model_parser("export", "Write a model and its tokenizer as a folder that transformers loads.")
     parser.add_argument("--output", required=True, metavar="FOLDER", help="a new or empty folder")
-    parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16", "float16"], help="cast the weights (default: the checkpoint's type)"
-    )
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's type")
     parser.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, and do not merge it")
-    parser.add_argument("--model", metavar="CLASS", help="the checkpoint's class, such as my.Net, if it is your own")
     args = parser.parse_args(argv)
 
     import torch
 
-    from lm_lightning.checkpoint import restore
-    from lm_lightning.hf.folder import export, export_adapter
-    from lm_lightning.storage import read_checkpoint
+    from lm_lightning.hf.adapter import export_adapter
+    from lm_lightning.hf.folder import export as export_model
 
-    model = restore(read_checkpoint(args.ckpt_path), args.ckpt_path, args.model, merge=not args.adapter)
+    model, _ = load_model(args, "cpu", merge=not args.adapter)
     dtype = getattr(torch, args.dtype) if args.dtype else None
     if args.adapter:
         export_adapter(model, args.output, dtype)
     else:
-        export(model.to(dtype) if dtype else model, args.output)
+        export_model(model.to(dtype) if dtype else model, args.output)
+
+
+def convert(argv: list[str]) -> None:
+    parser = ArgumentParser("lm-lightning convert", description="Import the stand-alone GCLM script's files.")
+    parser.add_argument("model_pt", metavar="MODEL.pt", help="the script's weights")
+    parser.add_argument("vocab_map_pt", metavar="VOCAB_MAP.pt", help="its vocabulary map, from the same run")
+    parser.add_argument("--output", type=Path, required=True, metavar="CKPT", help="the checkpoint to create")
+    parser.add_argument("--add_bytes", action="store_true", help="add byte tokens, so that it can read any text")
+    args = parser.parse_args(argv)
+    require(not args.output.exists(), f"{args.output} already exists: remove it, or give another --output")
+
+    from lm_lightning.checkpoint import save
+    from lm_lightning.convert import convert as read_script
+
+    model = read_script(args.model_pt, args.vocab_map_pt, add_bytes=args.add_bytes)
+    save(model, args.output)
+
+    output = shlex.quote(str(args.output))
+    print(f"Wrote {output}: a GCLM of {model.parameter_counts()['total']:,} parameters and {model.vocab_size:,} ids")
+    print(f"Generate:   lm-lightning generate --ckpt_path {output}")
+    print(
+        f"Fine-tune:  lm-lightning fit --config configs/gclm.yaml --model.init_from {output} "
+        f"--data.seq_len {min(model.seq_len, 256)} --data.path TEXT"
+    )
+    if not args.add_bytes:
+        print("To prompt or score it with text that the script's tokens cannot spell, convert with --add_bytes.")

@@ -1,8 +1,14 @@
-"""Run packed documents through a `transformers` model on a CPU, without the work that a masked window wastes.
+"""A faster way to run packed documents through a `transformers` model on a CPU.
 
-The batch becomes one row with almost no padding. The opening that all its documents share, such as a system prompt,
-appears in it once. Each block of queries reads only its own documents, so attention costs no more in a
-longer window.
+On a CPU, masked attention computes every score in a window, even those that the mask then hides. This layout saves
+that work in three ways:
+
+1. The rows of the batch are joined into one row, and their padding is left out.
+2. If all documents open with the same tokens, such as a system prompt, only the first document keeps them.
+   The other documents attend to that copy.
+3. Attention runs on one block of queries at a time, and reads only the keys that this block may see.
+
+Each document gets the same hidden states as it would get alone.
 """
 
 from dataclasses import dataclass
@@ -31,15 +37,18 @@ class Layout:
         flat, positions = ids.flatten(), token_positions(ids, None, documents).flatten()
         is_real = documents.flatten() != PADDING
         is_real[0] = True  # even a batch of nothing but padding needs a row
-        starts = ((positions == 0) & is_real).nonzero()[:, 0]
-        number = ((positions == 0) & is_real).cumsum(0) - 1
-        lengths = number[is_real].bincount()
-        openings = flat[starts[:, None] + torch.arange(int(lengths.min()) - 1)]  # each keeps a token of its own
+        is_start = (positions == 0) & is_real
+        starts = is_start.nonzero()[:, 0]
+        number = is_start.cumsum(0) - 1  # of each token's document
+        shortest = int(number[is_real].bincount().min())
+
+        # Count the opening tokens that all documents share. Each document keeps at least one token of its own.
+        openings = flat[starts[:, None] + torch.arange(shortest - 1)]
         shared = int((openings == openings[0]).all(0).cumprod(0).sum())
         is_kept = is_real & ((number == 0) | (positions >= shared))
         origins = torch.where(is_kept, is_kept.cumsum(0) - 1, positions * is_real)
 
-        # Padding the row to whole tiles also keeps the shapes few. oneDNN generates code for each one.
+        # oneDNN generates code for each new shape, so the row is padded to whole tiles.
         spare = (0, -int(is_kept.sum()) % TILE)
         number = F.pad(number[is_kept], spare, value=PADDING)
         places = torch.arange(len(number))

@@ -8,29 +8,15 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import Tensor, nn
 
-from lm_lightning import storage
 from lm_lightning.batch import IGNORE, PADDING
-from lm_lightning.errors import require
-from lm_lightning.models import packing
+from lm_lightning.errors import quietly, require
 from lm_lightning.models.base import Features, LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
-from lm_lightning.models.pretrained import compact, router
-from lm_lightning.models.pretrained.head import body_feeds_head, run_to_head, scale_and_cap
-from lm_lightning.models.pretrained.network import (
-    fresh_model,
-    inert,
-    is_remote,
-    offline,
-    quietly,
-    read_config,
-    tied_names,
-    trained_model,
-)
-from lm_lightning.models.pretrained.parameters import RULES, group_of, is_transposed
-from lm_lightning.models.pretrained.tokens import grow, with_tokens
+from lm_lightning.models.pretrained import compact, loading, probes
 from lm_lightning.ops.modes import matmul_dtype
+from lm_lightning.step.accounting import weight_count
+from lm_lightning.step.packing import run_unpacked
 from lm_lightning.tokenization import Tokenizer
-from lm_lightning.tokenization.loading import load_model_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +43,6 @@ class Pretrained(LanguageModel):
     """
 
     has_weights = True  # unless they are fresh
-    rules = RULES
-    """The version of the training rules. A resumed run keeps the version that it started with."""
-
     is_compact = False  # whether packed documents take the path in `compact`
     _no_head: nn.Module | None  # stands in for a head that cannot be separated from the network
 
@@ -77,35 +60,36 @@ class Pretrained(LanguageModel):
         **kwargs: Any,
     ) -> None:
         require(dtype in get_args(Dtype), f"dtype is one of {', '.join(get_args(Dtype))}, not {dtype}")
-        hf_config = read_config(name, config or {}, trust_remote_code)
+        hf_config = loading.read_config(name, config or {}, trust_remote_code)
         text, trained = hf_config.get_text_config(), bool(name) and not fresh_weights
         if not trained and vocab_size not in (None, text.vocab_size):
             # The config's special ids belong to another tokenizer, and a padding id's embedding would never train.
             text.update({"vocab_size": vocab_size, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None})
-        tokenizer = own_tokenizer(hf_config, trust_remote_code, new_tokens) if trained else None
+        tokenizer = loading.own_tokenizer(hf_config, trust_remote_code, new_tokens) if trained else None
         rows = max(text.vocab_size, tokenizer.vocab_size if tokenizer else 0)
         require(
             (vocab_size or 0) <= rows,
             f"a tokenizer of {vocab_size} ids does not fit {name}, which has {text.vocab_size}: "
             "leave --data.tokenizer null to use the model's own",
         )
-        vocab_size = rows
+        vocab_size, context = rows, loading.context_length(hf_config)
         if seq_len is None:
-            seq_len = min(context_length(hf_config) or 1024, 1024)
+            seq_len = min(context or 1024, 1024)
         super().__init__(vocab_size, seq_len, **kwargs)
-        self.max_len = context_length(hf_config)
+        self.max_len = context
         self.check_window(seq_len)
         self.has_weights = trained
         self.unlimited_context = trained  # the weights were trained on all of max_len, whatever seq_len is here
         self.tokenizer = tokenizer
         options = {"attn_implementation": attn_implementation} if attn_implementation else {}
-        build = trained_model if trained else fresh_model
+        build = loading.trained_model if trained else loading.fresh_model
         self.network = build(hf_config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code, **options)
         self.eval()
         with quietly(f"{name or hf_config.model_type} cannot run with these settings"):
             if trained and new_tokens:
-                grow(self.network, vocab_size)
-            if for_gpu := attn_implementation not in (None, "eager", "sdpa"):  # the probes below run on the CPU
+                loading.grow(self.network, vocab_size)
+            for_gpu = attn_implementation not in (None, "eager", "sdpa")
+            if for_gpu:  # the probes below run on the CPU
                 self.network.set_attn_implementation("eager")
             self._find_parts()
             self._check_causal()
@@ -123,17 +107,20 @@ class Pretrained(LanguageModel):
         return self.network
 
     def new_token_ids(self) -> list[int]:
-        tokens = self.hparams.get("new_tokens") or []
+        tokens = self.hparams["new_tokens"] or []
         vocab = self.tokenizer.as_transformers.get_vocab() if tokens and self.tokenizer else {}
         require(
             vocab.keys() >= set(tokens), "--model.new_tokens can be added only to the trained model of --model.name"
         )
         return [vocab[token] for token in tokens]
 
-    @property
-    def has_own_tokenizer(self) -> bool:
-        """Whether the weights, the tokenizer and the generation config all came from `name`."""
-        return bool(self.hparams["name"]) and not self.hparams["fresh_weights"]
+    def transformers_model(self) -> Any:
+        return self.network
+
+    def published_name(self) -> str | None:
+        return None if self.hparams["fresh_weights"] else self.hparams["name"]
+
+    # What the family can do, found by running it
 
     @torch.no_grad()
     def _find_parts(self) -> None:
@@ -144,7 +131,7 @@ class Pretrained(LanguageModel):
         self.uses_cache = self._cache_argument in network(self._probe_ids(), use_cache=True, return_dict=True)
 
         head = network.get_output_embeddings()
-        found = scale_and_cap(network, head, self._probe_ids())
+        found = probes.scale_and_cap(network, head, self._probe_ids())
         self.logit_scale, self.logit_softcap = found or (1.0, None)
         if not found:
             log.info("This model changes its logits after the head, so the loss holds all of them in memory at once.")
@@ -160,10 +147,10 @@ class Pretrained(LanguageModel):
             for part in filter(None, (decoder, network.get_input_embeddings(), head)):
                 part.requires_grad_(True)
 
-        self._router_weight, self._balance_windows = router.probe(network, self._probe_ids())
+        self._router_weight, self._balance_windows = probes.router_weight(network, self._probe_ids())
         self._body_feeds_head = False
         if found and self._router_weight is None and text is network.config:
-            self._body_feeds_head = body_feeds_head(network, head, self._probe_ids())
+            self._body_feeds_head = probes.body_feeds_head(network, head, self._probe_ids())
 
     def _probe_ids(self) -> Tensor:
         """Two rows that differ in their last token."""
@@ -181,7 +168,7 @@ class Pretrained(LanguageModel):
 
     @torch.no_grad()
     def _can_pack(self) -> bool:
-        """Whether positions that restart keep documents apart, as `transformers` arranges for most attention models."""
+        """Whether the model keeps documents apart when positions restart, as most attention models do."""
         kinds = getattr(self.network.config.get_text_config(), "layer_types", None) or ()
         has_conv = any(isinstance(module, nn.Conv1d) for block in self.blocks for module in block.modules())
         takes_positions = "position_ids" in inspect.signature(self.network.forward).parameters
@@ -199,13 +186,16 @@ class Pretrained(LanguageModel):
         rounding = 1e-4 if self.network.dtype == torch.float32 else 0.02
         return bool((packed - apart).float().norm() < rounding * apart.float().norm())
 
+    # Packed and padded windows
+
     def use_compact_layout(self) -> None:
         """Switch to the attention in `compact`, if the model has plain attention and gives the same states."""
         config, text = self.network.config, self.network.config.get_text_config()
         is_plain = config._attn_implementation == "sdpa" and text is config
         if self.separates_documents and is_plain and self._router_weight is None:
             compact.register()
-            is_training, config._attn_implementation, self.is_compact = self.network.training, compact.NAME, True
+            is_training = self.network.training
+            config._attn_implementation, self.is_compact = compact.NAME, True
             self.network.eval()
             if not self._can_pack():
                 config._attn_implementation, self.is_compact = "sdpa", False
@@ -237,7 +227,8 @@ class Pretrained(LanguageModel):
 
     def features(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
         if documents is not None and self._switches_rotary_table(ids.shape[1]):
-            return Features(*packing.run_unpacked(self, ids, documents, alone=True))
+            require(not self.is_sharded, "FSDP cannot run this model's conversations one by one: lower --data.seq_len")
+            return run_unpacked(self.features, ids, documents, "alone")
         return super().features(ids, cache, documents)
 
     def hidden(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
@@ -258,18 +249,20 @@ class Pretrained(LanguageModel):
             output = self.network(input_ids=ids, **options)
             hidden = output.logits
         elif self._body_feeds_head and torch.compiler.is_compiling():  # the compiler cannot trace a new hook
-            hidden = (output := self.network.base_model(input_ids=ids, **options)).last_hidden_state
+            output = self.network.base_model(input_ids=ids, **options)
+            hidden = output.last_hidden_state
         else:
-            hidden, output = run_to_head(self.network, self.head, ids, **options)
+            hidden, output = probes.run_to_head(self.network, self.head, ids, **options)
         if layout:
             hidden = hidden[0].index_select(0, layout.origins.flatten()).unflatten(0, layout.origins.shape)
         if cache:
             cache[self]["past"] = output[self._cache_argument]
         if self._router_weight is None or not options["output_router_logits"]:
             return Features(hidden)
-        per_window = self._balance_windows and self.rules >= 2
-        balance = router.window_loss(self.network, output, len(ids)) if per_window else output.aux_loss
+        balance = probes.router_loss(self.network, output, len(ids)) if self._balance_windows else output.aux_loss
         return Features(hidden, {"router_loss": (self._router_weight, balance)})
+
+    # Training
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast the model. Some buffers stay in float32, as when `transformers` loads a model in 16 bits."""
@@ -284,52 +277,40 @@ class Pretrained(LanguageModel):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         is_eager_cpu = self.trainer.strategy.root_device.type == "cpu" and self.acceleration.compile in (False, "auto")
-        if is_eager_cpu and getattr(self.trainer.datamodule, "pack", False):  # type: ignore[attr-defined]
+        if is_eager_cpu and self.corpus_layout.is_packed:
             self.use_compact_layout()
         if stage == "fit":
-            self.new_token_ids()
+            self.new_token_ids()  # refuses tokens that were not added
             self.start_training()  # Lightning warns about modules that it finds in eval mode
             if self.idle_parameters() and not self._router_weight:
                 log.warning("This model has no router loss, or gives it no weight, so its experts are not balanced.")
             elif self._router_weight and not self._balance_windows:
                 log.warning("This model's router loss is taken over a micro-batch, so it depends on --data.batch_size.")
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._trainer and self.trainer.state.fn == "fit":
-            self.rules = checkpoint[storage.KEY]["settings"].get("rules", 1)
-        super().on_load_checkpoint(checkpoint)
-
-    def load_weights(self, weights: dict[str, Tensor], origin: object) -> None:
-        """Load weights as `transformers` does: a head that differs from the embedding is not tied to it."""
-        head, embedding = self.network.get_output_embeddings(), self.network.get_input_embeddings()
-        own = self.state_dict(keep_vars=True)
-        for name, source in tied_names(self).items():
-            is_head = head is not None and own[name] is head.weight is embedding.weight
-            if is_head and {name, source} <= weights.keys() and _differ(weights[name], weights[source]):
-                log.warning(f"The config in {origin} ties the head to the embedding, but they differ: both are kept.")
-                head.weight = nn.Parameter(head.weight.detach().clone())
-                self.network.config.tie_word_embeddings = False
-                self.network.config.get_text_config().tie_word_embeddings = False
-        if any(tensor.dtype == self.network.dtype for tensor in weights.values()):
-            for name, tensor in self.state_dict(keep_vars=True).items():  # a 16-bit model may have float32 parts
-                if name in weights and weights[name].dtype == torch.float32 and tensor.is_floating_point():
-                    tensor.data = tensor.data.float()
-        super().load_weights(weights, origin)
-
     def parameter_group(self, name: str, parameter: nn.Parameter) -> str:
+        """Of the parameters with several dimensions, only linear maps and stacks of them are in `matrix`."""
         group = super().parameter_group(name, parameter)
-        owner = self.get_submodule(name.rpartition(".")[0])
         if group != "matrix":
             return group
+        path, _, leaf = name.rpartition(".")
+        owner = self.get_submodule(path)
         if owner is self.network.get_output_embeddings():
             return "head"
-        if self.rules < 2:
-            return "kernel" if isinstance(owner, nn.Conv1d) else "matrix"
-        return group_of(name, owner)
+        if "bias" in leaf or "norm" in type(owner).__name__.lower():
+            return "vector"
+        if isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d) or "conv" in leaf:
+            return "kernel"
+        # The others are per-channel values, such as Mamba's A_log, which decay would pull towards zero.
+        is_map = leaf.endswith(("weight", "proj", "fn")) or "expert" in path
+        return "matrix" if is_map else "vector"
 
     def transposed_weights(self) -> list[nn.Parameter]:
-        owners = filter(is_transposed, self.modules()) if self.rules >= 2 else ()
-        return [parameter for owner in owners for parameter in owner.parameters(recurse=False)]
+        return [
+            parameter
+            for owner in self.modules()
+            if type(owner).__name__ in ("Conv1D", "Llama4TextExperts") or getattr(owner, "is_transposed", False)
+            for parameter in owner.parameters(recurse=False)
+        ]
 
     def idle_parameters(self) -> int:
         text = self.network.config.get_text_config()
@@ -337,9 +318,8 @@ class Pretrained(LanguageModel):
         experts, used = next(filter(None, counts), None), getattr(text, "num_experts_per_tok", None)
         if not (isinstance(experts, int) and isinstance(used, int)):
             return 0
-        return (
-            sum(p.numel() for name, p in self.named_parameters() if ".experts." in name) * (experts - used) // experts
-        )
+        routed = sum(weight_count(parameter) for name, parameter in self.named_parameters() if ".experts." in name)
+        return routed * (experts - used) // experts
 
     def mixing_flops(self, seq_len: int) -> float:
         """Count every layer as full causal attention."""
@@ -347,9 +327,18 @@ class Pretrained(LanguageModel):
         heads = getattr(text, "num_attention_heads", None)
         if not isinstance(heads, int):
             return 0.0
-        return (
-            2 * seq_len * heads * (getattr(text, "head_dim", None) or text.hidden_size // heads) * len([*self.blocks])
-        )
+        head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
+        return 2 * seq_len * heads * head_dim * len([*self.blocks])
+
+    # Checkpoints
+
+    def load_weights(self, weights: dict[str, Tensor], origin: object) -> None:
+        """A 16-bit model may have float32 parts. They keep their type, as they do when `transformers` loads them."""
+        if any(tensor.dtype == self.network.dtype for tensor in weights.values()):
+            for name, tensor in self.state_dict(keep_vars=True).items():
+                if name in weights and weights[name].dtype == torch.float32 and tensor.is_floating_point():
+                    tensor.data = tensor.data.float()
+        super().load_weights(weights, origin)
 
     @classmethod
     def bundled_tokenizer(cls, settings: dict[str, Any]) -> tuple[Tokenizer, int | None] | None:
@@ -357,17 +346,16 @@ class Pretrained(LanguageModel):
         if not name or settings.get("fresh_weights"):
             return None
         trusted = settings.get("trust_remote_code", False)
-        hf_config = read_config(name, settings.get("config") or {}, trusted)
-        return own_tokenizer(hf_config, trusted, settings.get("new_tokens")), context_length(hf_config)
+        hf_config = loading.read_config(name, settings.get("config") or {}, trusted)
+        return loading.own_tokenizer(hf_config, trusted, settings.get("new_tokens")), loading.context_length(hf_config)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {
             "vocab_size": self.vocab_size,
             "seq_len": self.seq_len,
             "config": json.loads(json.dumps(self.network.config.to_dict())),
-            "trust_remote_code": is_remote(self.network),
+            "trust_remote_code": self.network.is_remote_code(),
             "generation_config": json.loads(self.network.generation_config.to_json_string()),
-            "rules": self.rules,
         }
 
     @classmethod
@@ -379,9 +367,9 @@ class Pretrained(LanguageModel):
         )
         attention = settings.get("attn_implementation")  # anything but eager or sdpa may name a kernel on the Hub
         safe: dict[str, Any] = settings | dict.fromkeys(["vocab_size", "name", "init_from"])
-        safe["config"] = inert(settings["config"])
+        safe["config"] = loading.inert(settings["config"])
         safe["attn_implementation"] = attention if attention in ("eager", "sdpa") else None
-        with offline():
+        with loading.offline():
             return cls._rebuild(settings, safe)
 
     @classmethod
@@ -390,11 +378,10 @@ class Pretrained(LanguageModel):
         from transformers import GenerationConfig
 
         model = cls(**{key: value for key, value in arguments.items() if key not in ("generation_config", "rules")})
-        model.hparams.update(name=settings.get("name"), fresh_weights=settings.get("fresh_weights", False))
-        model.unlimited_context = model.has_own_tokenizer
-        if "generation_config" in settings:
-            with quietly("The stored generation config cannot be used"):
-                model.network.generation_config = GenerationConfig.from_dict(settings["generation_config"])
+        model.hparams.update(name=settings["name"], fresh_weights=settings["fresh_weights"])
+        model.unlimited_context = bool(model.published_name())
+        with quietly("The stored generation config cannot be used"):
+            model.network.generation_config = GenerationConfig.from_dict(settings.get("generation_config", {}))
         return model
 
 
@@ -408,20 +395,3 @@ class RemoteCode(Pretrained):
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         trusted: dict[str, Any] = {"vocab_size": None, "fresh_weights": True, "trust_remote_code": True}
         return cls._rebuild(settings, settings | trusted)
-
-
-def _differ(one: Tensor, other: Tensor) -> bool:
-    return not torch.equal(one.nan_to_num(), other.nan_to_num())
-
-
-def context_length(hf_config: Any) -> int | None:
-    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    lengths = [getattr(hf_config.get_text_config(), name, None) for name in names]
-    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
-
-
-def own_tokenizer(hf_config: Any, trust_remote_code: bool, new_tokens: list[str] | None = None) -> Tokenizer:
-    name, rows = hf_config.name_or_path, hf_config.get_text_config().vocab_size
-    with quietly(f"The tokenizer of {name} cannot be read"):
-        tokenizer = load_model_tokenizer(name, rows, trust_remote_code)
-        return with_tokens(tokenizer, new_tokens, rows) if new_tokens else tokenizer

@@ -1,6 +1,11 @@
-"""Separate a `transformers` model from its head, so that the loss can be computed in chunks."""
+"""Find a `transformers` model's head and router loss by running it, because each family arranges them differently.
+
+A head that can be separated from the rest lets the loss be computed in chunks.
+"""
 
 import math
+import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -56,3 +61,25 @@ def scale_and_cap(network: nn.Module, head: nn.Module | None, ids: Tensor) -> tu
     cap = limit if limit < scale * HUGE / 2 else None
     expected = cap * torch.tanh(scale * fed / cap) if cap else scale * fed
     return (scale, cap) if torch.allclose(logits, expected, rtol=1e-5, atol=1e-5) else None
+
+
+def router_loss(network: Any, output: Any, rows: int) -> Tensor:
+    """A mixture's balance loss, averaged over the windows so that it does not depend on the micro-batch size."""
+    balance = sys.modules[type(network).__module__].load_balancing_loss_func
+    used = getattr(network, "num_experts_per_tok", None) or network.config.get_text_config().num_experts_per_tok
+    layers = [logits.reshape(rows, -1, logits.shape[-1]) for logits in output.router_logits]
+    return torch.stack([balance(row, row[0].shape[-1], used) for row in zip(*layers, strict=True)]).mean()
+
+
+def router_weight(network: Any, ids: Tensor) -> tuple[float | None, bool]:
+    """Return the weight of the model's router loss, or None if it has none, and whether `router_loss` computes it."""
+    text = network.config.get_text_config()
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    weights = [getattr(owner, name) for owner in (network, text) for name in names if hasattr(owner, name)]
+    weight, by_window = None, False
+    if weights and hasattr(text, "output_router_logits"):
+        with suppress(Exception):  # a family's loss can fail in any way, such as when no layer has a learned router
+            output = network(input_ids=ids[:1], use_cache=False, output_router_logits=True, return_dict=True)
+            weight = weights[0] if torch.is_tensor(output.aux_loss) else None
+            by_window = torch.allclose(router_loss(network, output, 1), output.aux_loss)
+    return weight, by_window

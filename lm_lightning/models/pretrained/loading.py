@@ -1,40 +1,24 @@
-"""Build a `transformers` config and model from a Hub id, a folder or a dict."""
+"""Load a `transformers` config, model and tokenizer from a Hub id or a folder, or build them from a dict."""
 
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from lm_lightning.errors import UserError, require
-from lm_lightning.tokenization.hub import hub_file
+from lm_lightning.errors import UserError, quietly, require
+from lm_lightning.step.weights import tied_names
+from lm_lightning.tokenization import Tokenizer
+from lm_lightning.tokenization.loading import hub_file, load_model_tokenizer
 
 log = logging.getLogger(__name__)
 
 # Config keys that name code to import or a kernel to fetch.
 ACTIVE_KEYS = {"auto_map", "custom_pipelines", "attn_implementation", "experts_implementation", "quantization_config"}
-
-
-@contextmanager
-def quietly(problem: str) -> Iterator[None]:
-    """Hide the notices and progress bars of `transformers`, and turn any error into a short `UserError`."""
-    from transformers.utils import logging as notices
-
-    with ExitStack() as restore:
-        restore.callback(notices.set_verbosity, notices.get_verbosity())
-        notices.set_verbosity(notices.CRITICAL)
-        if notices.is_progress_bar_enabled():
-            restore.callback(notices.enable_progress_bar)
-            notices.disable_progress_bar()
-        try:
-            yield
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(f"{problem}: {' '.join(str(error).split())[:300] or type(error).__name__}") from error
 
 
 @contextmanager
@@ -110,6 +94,12 @@ def read_config(name: str | None, changes: dict[str, Any], trust_remote_code: bo
     return config
 
 
+def context_length(hf_config: Any) -> int | None:
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    lengths = [getattr(hf_config.get_text_config(), name, None) for name in names]
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
 def fresh_model(config: Any, **options: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
@@ -138,18 +128,37 @@ def trained_model(config: Any, **options: Any) -> Any:
             f"{name} has no weights that fit {lacking[0]} ({len(lacking)} such tensors). "
             "Check --model.name and --model.config, or pass --model.fresh_weights true"
         )
-    if not tied_names(model):  # a config may claim a tie that the weights lack, and would tie them when rebuilt
+    # A config may claim a tie that the weights lack. A model that is rebuilt from it would then tie them.
+    if not tied_names(model.state_dict()):
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return model
 
 
-def tied_names(module: torch.nn.Module) -> dict[str, str]:
-    """Map each later name of a shared tensor to its first name."""
-    first: dict[int, str] = {}
-    names = {name: first.setdefault(id(tensor), name) for name, tensor in module.state_dict(keep_vars=True).items()}
-    return {name: source for name, source in names.items() if name != source}
+def own_tokenizer(config: Any, trust_remote_code: bool, new_tokens: list[str] | None) -> Tokenizer:
+    """The tokenizer that comes with the model. Each of `new_tokens` is one token, with the first id that is free."""
+    name, rows = config.name_or_path, config.get_text_config().vocab_size
+    with quietly(f"The tokenizer of {name} cannot be read"):
+        tokenizer = load_model_tokenizer(name, rows, trust_remote_code)
+        if not new_tokens:
+            return tokenizer
+        require(all(token.strip() for token in new_tokens), "--model.new_tokens has a blank token")
+        library = tokenizer.as_transformers
+        for token in new_tokens:
+            if token not in library.get_added_vocab():
+                library.add_tokens([token], special_tokens=token.startswith("<|") and token.endswith("|>"))
+        with TemporaryDirectory() as folder:
+            library.save_pretrained(folder)
+            extended = load_model_tokenizer(folder, max(rows, len(library)), trust_remote_code=False)
+    extended.name, extended.new_tokens = tokenizer.name, new_tokens
+    return extended
 
 
-def is_remote(network: Any) -> bool:
-    """Whether the model's class came with its files, and not from `transformers`."""
-    return not type(network).__module__.startswith("transformers.")
+@torch.no_grad()
+def grow(network: Any, vocab_size: int) -> None:
+    """Give the embedding and the head rows for new ids. Each starts as the mean row, so its logit is average."""
+    known = network.get_input_embeddings().num_embeddings
+    if vocab_size > known:
+        network.resize_token_embeddings(vocab_size, mean_resizing=False)
+        for table in (network.get_input_embeddings(), network.get_output_embeddings()):
+            for parameter in table.parameters():
+                parameter[known:] = parameter[:known].mean(0)
