@@ -1,14 +1,12 @@
 """Whole steps of `fit` with the shipped configs: by default, in float32, and as another checkout runs them."""
 
 import argparse
-import os
 from pathlib import Path
 from statistics import median
 
-from benchmarks.runner import ROOT, finished, measure, megabytes, print_header, print_row, spread
+from benchmarks.runner import GSM8K, ROOT, finished, measure, megabytes, print_header, print_row, spread
 
 STEPS_PER_TURN = {"gclm": 3, "gpt": 3, "finetune": 2}
-GSM8K = Path(os.environ.get("LM_LIGHTNING_TEST_DATA", ""), "data/finetune/gsm8k_train_head.jsonl")
 
 
 def main(argv: list[str] | None = None) -> None:

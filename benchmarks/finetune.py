@@ -6,7 +6,6 @@ plain function scores every result on the held-out answers.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.runner import ROOT, megabytes, print_header, print_row
+from benchmarks.runner import GSM8K, ROOT, megabytes, print_header, print_row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, LR, WINDOW, WINDOWS_PER_STEP, EXAMPLES_PER_STEP = 16, 1e-3, 512, 2, 4
@@ -125,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
     if options.work_in:
         work(names[0], options.work_in, options.model)
         return
-    path = options.path or Path(os.environ.get("LM_LIGHTNING_TEST_DATA", ""), "data/finetune/gsm8k_train_head.jsonl")
+    path = options.path or GSM8K
     if not path.is_file():
         print(f"Skipped, as there is no {path}: pass --path, the train.jsonl of openai/grade-school-math")
         return

@@ -5,6 +5,7 @@ This process never imports torch: on Linux a child's peak memory starts from its
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from subprocess import PIPE, STDOUT
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
+GSM8K = Path(os.environ.get("LM_LIGHTNING_TEST_DATA", ""), "data/finetune/gsm8k_train_head.jsonl")
 READY = "ready for a turn"
 
 

@@ -84,7 +84,7 @@ def config_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
 def generation(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """The seconds of a whole greedy generation, by our function or by transformers' `generate`."""
     from lm_lightning.inference.generation import Sampling, stream_tokens
-    from lm_lightning.tokenization.symbols import SymbolTokenizer
+    from lm_lightning.tokenization.plain import SymbolTokenizer
 
     work, is_ours = Work(**job["work"]), job["contender"] == "ours"
     torch.manual_seed(0)

@@ -1,50 +1,65 @@
-import ast
-import re
-from collections import defaultdict
-from graphlib import TopologicalSorter
+"""A fork can delete the tools, or any one architecture. `make lint` checks the direction of the imports."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
 
 from tests.runs import ROOT
 
-PACKAGE = ROOT / "lm_lightning"
-FILES = [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+TOOLS = ["comparison", "harness", "hf", "checks", "convert.py"]
+ARCHITECTURES = ["gclm.py", "gpt.py", "hybrid", "pretrained", "rwkv", "spikewhale"]
+SMALL = ["--model.width", "16", "--model.layers", "2", "--data.tokenizer", "bytes", "--data.seq_len", "16"]
+
+# Imports the libraries once, and then runs each fork's commands in a process that has not seen the package.
+DRIVER = """
+import json, os, sys, traceback
+import lightning, torch._dynamo
+for folder, commands in json.loads(sys.argv[1]).items():
+    if os.fork() == 0:
+        os.chdir(folder)
+        sys.path.insert(0, folder)
+        sys.stdout = sys.stderr = open("output.txt", "w", buffering=1)
+        try:
+            from lm_lightning import __main__ as entry
+            assert entry.__file__.startswith(folder)
+            for command in commands:
+                entry.run(command)
+            print("All commands ran")
+        except BaseException:
+            traceback.print_exc()
+        os._exit(0)
+    os.wait()
+"""
 
 
-def dotted(path):
-    return path.relative_to(PACKAGE).with_suffix("").parts
+def fork_without(folder, paths):
+    package = shutil.copytree(ROOT / "lm_lightning", folder / "lm_lightning", ignore=shutil.ignore_patterns("*.pyc"))
+    for path in (package / name for name in paths):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        index = package / "models/__init__.py"
+        lines = index.read_text().splitlines(keepends=True)
+        index.write_text("".join(line for line in lines if f"lm_lightning.models.{path.stem} " not in line))
+    return str(folder)
 
 
-def imports(path):
-    """What a file imports from the package, at any depth of its code, each as the parts of a dotted name."""
-    names = []
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            names += [f"{node.module}.{alias.name}" for alias in node.names]
-    return {tuple(name.split(".")[1:]) for name in names if name.startswith("lm_lightning.")}
+@pytest.fixture(scope="module")
+def forks(tmp_path_factory, story):
+    folder, jobs = tmp_path_factory.mktemp("forks"), {}
+    for name, paths in ({"tools": TOOLS} | {name: [f"models/{name}"] for name in ARCHITECTURES}).items():
+        config = ROOT / "configs" / ("gpt.yaml" if name == "hybrid" else "hybrid.yaml")
+        fit = ["fit", "--config", str(config), *SMALL, "--data.path", str(story), "--trainer.max_steps", "1"]
+        jobs[fork_without(folder / name, paths)] = [
+            [*fit, "--run_dir", "run", "--sample_tokens", "2", "--trainer.accelerator", "cpu"],
+            ["generate", "--ckpt_path", "run", "--prompt", "the", "--max_new_tokens", "2"],
+        ]
+    subprocess.run([sys.executable, "-c", DRIVER, json.dumps(jobs)], check=True, timeout=600)
+    return folder
 
 
-def test_imports_point_down_the_table_of_the_layout_page():
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/layout.md").read_text(encoding="utf-8"), re.MULTILINE)
-    row = {name: index for index, cell in enumerate(cells) for name in re.findall(r"`([\w/]+)(?:\.py|/)`", cell)}
-
-    def part(name):
-        return "/".join(name[:2]) if "/".join(name[:2]) in row else name[0]
-
-    assert {part(dotted(path)) for path in FILES} == set(row)
-    edges = {(part(dotted(path)), part(name)) for path in FILES for name in imports(path)}
-    assert [(own, other) for own, other in edges if own != other and row[other] <= row[own]] == []
-
-
-def test_the_modules_and_folders_inside_a_folder_form_no_circle():
-    modules = {dotted(path)[:depth] for path in FILES for depth in range(1, 5)}
-    siblings = defaultdict(set)
-    for path in FILES:
-        for name in imports(path):
-            own = dotted(path)
-            depth = next((n for n in range(1, len(own) + 1) if own[:n] != name[:n]), None)
-            if depth and own[:2] != ("cli", "commands"):  # the commands are above all else, as the first test shows
-                # A name that is no module is defined in its folder's __init__.py
-                siblings[own[:depth]].add(name[:depth] if name[:depth] in modules else (*name[: depth - 1], "__init__"))
-    TopologicalSorter(siblings).prepare()  # raises on a circle, and names it
+def test_fit_and_generate_run_without_the_tools_or_without_any_one_architecture(forks):
+    for name in ["tools", *ARCHITECTURES]:
+        output = (forks / name / "output.txt").read_text()
+        assert "All commands ran" in output and (forks / name / "run/result.json").exists(), f"{name}: {output}"

@@ -168,6 +168,9 @@ def test_a_users_mixer_trains_and_loads_only_when_it_is_named(own, tmp_path, sto
     model = load(path, "own.Average")
     assert model.blocks[0].mixer.scale == 2 and not model.uses_cache
     own()
+    with pytest.raises(UserError, match=r"own\.Average.*not one of this package's"):
+        run(*fit[:3], *fit[5:], "--run_dir", tmp_path / "unnamed", "--model.init_from", path)
+    assert "own" not in sys.modules
     run(*fit, "--run_dir", tmp_path / "further", "--model.init_from", path)
     assert result(tmp_path / "further")["val/loss"] < result(tmp_path / "run")["val/loss"]
 
