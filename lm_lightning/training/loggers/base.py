@@ -1,5 +1,6 @@
 """What a run tells its loggers beyond Lightning's `log_metrics` and `log_hyperparams`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,12 @@ class RunLogger(Logger):
 
     def close(self, results: dict[str, Any] | None) -> None:
         """Called last, with the contents of result.json, or None if the run did not reach its end."""
+
+
+def numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Tensors and flags as plain numbers. Lightning's own counters are left out: a run is one long epoch."""
+    kept = {name: value for name, value in metrics.items() if name not in ("step", "epoch")}
+    return {name: int(value) if isinstance(value, int) else float(value) for name, value in kept.items()}
 
 
 def run_loggers(trainer: L.Trainer) -> list[RunLogger]:

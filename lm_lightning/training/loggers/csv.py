@@ -2,59 +2,45 @@
 
 import csv
 import io
+import logging
 import os
 from collections.abc import Iterable, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
 from lm_lightning import storage
-from lm_lightning.errors import UserError, printable, require
-from lm_lightning.training.loggers.base import RunLogger
+from lm_lightning.errors import UserError, explained, printable
+from lm_lightning.training.loggers.base import RunLogger, numbers
 from lm_lightning.training.run.folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 Rows = dict[int, dict[str, float]]  # the metrics of each step
-REMEDY = "save it as a UTF-8 CSV file of plain numbers, with the original header first"
 
 
 def read_metrics(path: Path) -> Rows:
-    """Read a metrics.csv, also after a spreadsheet has saved it with semicolons, tabs or decimal commas."""
-    try:
-        text = path.read_text("utf-8-sig")
-        delimiter = max(",;\t", key=text.partition("\n")[0].count)
-        header, *lines = csv.reader(io.StringIO(text or "step"), delimiter=delimiter)
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise UserError(f"{path} is not a UTF-8 CSV file: {REMEDY}") from error
-    names = [name.strip() for name in header]
-    require("step" in names, f"the first line of {path} names no column `step`: {REMEDY}")
-    if lines and len(lines[-1]) < len(names) and not text.endswith("\n"):  # a kill cut this line short
-        lines.pop()
-    marks = {mark for cells in lines for mark in ",." if mark in "".join(cells)}
-    require(len(marks) < 2, f"{path} has both commas and points in its numbers, which is ambiguous: {REMEDY}")
-
     rows: Rows = {}
-    for number, cells in enumerate(lines, start=2):
-        require(not any(cells[len(names) :]), f"line {number} of {path} has more cells than the header: {REMEDY}")
-        try:
-            if row := {name: _parse(cell) for name, cell in zip(names, cells, strict=False) if cell.strip()}:
-                step = int(row.pop("step"))
-                require(step not in rows, f"line {number} of {path} repeats step {step}: remove that line")
-                rows[step] = row
-        except (ValueError, KeyError, OverflowError) as error:
-            problem = printable(f"line {number} of {path} is not a step and its numbers ({error})")
-            raise UserError(f"{problem}: {REMEDY}") from error
+    with explained(f"{path} is not a table of steps and numbers", ValueError, csv.Error):
+        text = path.read_text("utf-8-sig")
+        names, *lines = csv.reader(io.StringIO(text or "step"))
+        if lines and len(lines[-1]) < len(names) and not text.endswith("\n"):  # a crash cut this line short
+            lines.pop()
+        if "step" not in names:
+            raise ValueError("its first line names no column `step`")
+        for number, cells in enumerate(lines, start=2):
+            if not any(cells):
+                continue
+            row = dict(zip(names, cells, strict=False))
+            if len(cells) != len(names) or not row["step"]:
+                raise ValueError(f"line {number} lacks a step, or does not match the header")
+            step = int(row.pop("step"))
+            if step in rows:
+                raise ValueError(f"line {number} repeats step {step}")
+            rows[step] = {name: int(cell) if cell.isdecimal() else float(cell) for name, cell in row.items() if cell}
     return dict(sorted(rows.items()))
-
-
-def _parse(cell: str) -> float:
-    return int(cell) if cell.isdecimal() else float(cell.replace(",", "."))
-
-
-def _encode(lines: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(lines)
-    return text.getvalue().encode()
 
 
 class CsvLogger(RunLogger):
@@ -73,25 +59,24 @@ class CsvLogger(RunLogger):
         return str(self._path.parent)
 
     def open(self, folder: RunFolder, step: int, tokens: int) -> None:
-        self._path = folder.metrics
-        self._drop_rows_after(step)
+        self._cut_after(step)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         step = max(self._tail, default=0) if step is None else step
         if not self._opened and "train/loss" in metrics:  # in a plain Trainer, this is where training resumed
-            self._drop_rows_after(step)
-        values = {
-            name: int(value) if isinstance(value, int) else float(value)
-            for name, value in metrics.items()
-            if name not in ("step", "epoch")
-        }
+            self._cut_after(step)
+        values = numbers(metrics)
         if self._tail and step >= min(self._tail) and values.keys() <= set(self._columns):
-            self._tail[step] = self._tail.get(step, {}) | values
-            self._write_tail()
-        else:
+            self._tail.setdefault(step, {}).update(values)
+            with self._path.open("r+b") as file:
+                file.seek(self._tail_offset)
+                file.write(self._lines(self._tail))
+                self._keep_tail(self._tail, end=file.truncate())
+        else:  # a new column, or an old step
             rows = self._read()
-            self._rewrite(rows | {step: rows.get(step, {}) | values})
+            rows.setdefault(step, {}).update(values)
+            self._rewrite(rows)
 
     def sync(self) -> None:
         if self._tail:
@@ -99,9 +84,16 @@ class CsvLogger(RunLogger):
                 os.fsync(file.fileno())
 
     def _read(self) -> Rows:
-        return read_metrics(self._path) if self._path.exists() else {}
+        """The rows so far. A file that cannot be read is set aside, so that it does not stop the run."""
+        try:
+            return read_metrics(self._path) if self._path.exists() else {}
+        except UserError as error:
+            names = (self._path.with_stem(f"metrics-unreadable-{number}") for number in count(1))
+            aside = self._path.rename(next(path for path in names if not path.exists()))
+            log.warning(printable(f"{error}. It is now {aside.name}, and a new file starts at this step."))
+            return {}
 
-    def _drop_rows_after(self, last: int) -> None:
+    def _cut_after(self, last: int) -> None:
         self._opened = True
         self._rewrite({step: row for step, row in self._read().items() if step <= last})
 
@@ -112,12 +104,6 @@ class CsvLogger(RunLogger):
             file.write(content)
         self._keep_tail(rows, end=len(content))
 
-    def _write_tail(self) -> None:
-        with self._path.open("r+b") as file:
-            file.seek(self._tail_offset)
-            file.write(self._lines(self._tail))
-            self._keep_tail(self._tail, end=file.truncate())
-
     def _keep_tail(self, rows: Rows, end: int) -> None:
         """Keep two rows, because `self.log` counts steps from 0 and so reports for the row before the last."""
         self._tail = dict(sorted(rows.items())[-2:])
@@ -125,3 +111,9 @@ class CsvLogger(RunLogger):
 
     def _lines(self, rows: Rows) -> bytes:
         return _encode([step, *(rows[step].get(name, "") for name in self._columns)] for step in sorted(rows))
+
+
+def _encode(lines: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue().encode()

@@ -1,4 +1,7 @@
-"""Weights & Biases: one W&B run for each run folder, however often training is stopped."""
+"""Weights & Biases: one W&B run for each run folder, however often training is stopped.
+
+Lightning's WandbLogger waits for the server in the training thread, and after a resume it logs steps a second time.
+"""
 
 import json
 import secrets
@@ -10,9 +13,10 @@ from typing import Any, Literal
 
 from lightning.pytorch.utilities import rank_zero_only
 
+from lm_lightning import migrate_loggers as migrate
 from lm_lightning import storage
 from lm_lightning.errors import UserError, require
-from lm_lightning.training.loggers.base import X_AXIS, RunLogger
+from lm_lightning.training.loggers.base import X_AXIS, RunLogger, numbers
 from lm_lightning.training.loggers.wandb_session import Session, environment
 from lm_lightning.training.run.folder import RunFolder
 
@@ -33,10 +37,12 @@ class Marker:
 
     @classmethod
     def read(cls, path: Path, run_id: str | None) -> "Marker":
+        if not path.exists():
+            return cls(run_id)
         try:
-            stored = json.loads(path.read_bytes()) if path.exists() else asdict(cls(run_id))
+            stored = migrate.wandb_marker(json.loads(path.read_bytes()))
             require(stored["format"] <= FORMAT, f"{path} was written by a newer lm_lightning: upgrade to resume")
-            return cls(**stored | {"format": FORMAT}) if stored["id"] == run_id else cls(run_id)
+            return cls(**stored) if stored["id"] == run_id else cls(run_id)
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged: remove it, which loses only the earlier samples") from error
 
@@ -95,35 +101,34 @@ class WandbLogger(RunLogger):
             options["project"] = options["project"] or given.project or "lm-lightning"
             options["id"] = options.get("id") or given.run_id or secrets.token_hex(6)
             options |= self._marker.sweep_run
-            self._session = session = Session(options, self._offline, 30 if self._checkpoints == "none" else 600)
-            session.submit(lambda: session.run.define_metric(X_AXIS))
-            session.submit(lambda: session.run.define_metric("*", step_metric=X_AXIS))
+            self._session = Session(options, self._offline, finish_seconds=30 if self._checkpoints == "none" else 600)
+            self._session.submit(lambda run: run.define_metric(X_AXIS))
+            self._session.submit(lambda run: run.define_metric("*", step_metric=X_AXIS))
         return self._session
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        session, config = self._started(), _as_flags(params if isinstance(params, Mapping) else vars(params))
-        session.submit(lambda: session.run.config.update(config, allow_val_change=True))
+        config = storage.flatten(params if isinstance(params, Mapping) else vars(params))
+        self._started().submit(lambda run: run.config.update(config, allow_val_change=True))
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        values = {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
-        values.pop("epoch", None)
+        values = numbers(metrics)
         self._bpb = values.get("val/bpb", self._bpb)
         step = max(self._index // 2, 0) if step is None else step
-        self._add(values, step, scores=any(name.startswith(("val/", "test/")) for name in values))
+        self._add(values, step, is_score=any(name.startswith(("val/", "test/")) for name in values))
 
     def log_sample(self, prompt: str, text: str, step: int, tokens: int) -> None:
         others = [sample for sample in self._samples if sample[0] != step]
         self._samples = sorted([*others, [step, tokens, prompt, text]])[-KEPT_SAMPLES:]
-        self._add({"samples": self._samples, X_AXIS: tokens}, step, scores=True)
+        self._add({"samples": self._samples, X_AXIS: tokens}, step, is_score=True)
 
-    def _add(self, values: dict[str, Any], step: int, *, scores: bool) -> None:
+    def _add(self, values: dict[str, Any], step: int, *, is_score: bool) -> None:
         """Add values to their row. W&B cannot change a committed row, so late values join the next one.
 
-        Training can stop between a step and its validation, so step N has two rows: 2N and 2N + 1.
+        Training can stop between a step and its validation. So step N has two rows: 2N, and 2N + 1 for its scores.
         """
-        index = 2 * step + scores
+        index = 2 * step + is_score
         self._counts_tokens |= X_AXIS in values
         if index > self._index:
             self.save()
@@ -138,9 +143,9 @@ class WandbLogger(RunLogger):
             session.submit(partial(self._send, session, self._row | {"step": self._index // 2}, self._index))
             self._row, self._committed = {}, self._index
 
-    def _send(self, session: Session, row: dict[str, Any], index: int) -> None:
+    def _send(self, session: Session, row: dict[str, Any], index: int, run: Any) -> None:
         """Runs in the session's thread."""
-        run, marker = session.run, self._marker
+        marker = self._marker
         # Online, the client drops the rows that the server has. `wandb sync` would append them again.
         if run.disabled or (index <= marker.sent and (run.offline or marker.offline)):
             return
@@ -160,13 +165,13 @@ class WandbLogger(RunLogger):
         session = self._started()
         if best:
             summary = {"best/val/bpb": self._bpb, "best/step": step}
-            session.submit(lambda: session.run.summary.update(summary))
+            session.submit(lambda run: run.summary.update(summary))
         if self._checkpoints == "all" or (best and self._checkpoints == "best"):
             artifact = wandb.Artifact(f"model-{self._options['id']}", "model", metadata={"step": step})
             aliases = [f"step-{step}", "best"] if best else [f"step-{step}"]
-            # `add_file` copies the file here, before training can replace it.
-            if session.attempt(partial(artifact.add_file, str(path), "model.ckpt", skip_cache=True)):
-                session.submit(lambda: session.upload(partial(session.run.log_artifact, artifact, aliases=aliases)))
+            with session.forgiving():
+                artifact.add_file(str(path), "model.ckpt", skip_cache=True)  # a copy, before training replaces the file
+                session.submit(lambda run: session.upload(partial(run.log_artifact, artifact, aliases=aliases)))
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
@@ -177,10 +182,10 @@ class WandbLogger(RunLogger):
 
     def close(self, results: dict[str, Any] | None) -> None:
         self.save()
-        if session := self._session:
+        if self._session:
             summary = {name: value for name, value in self._row.items() if name != "samples"} | (results or {})
-            session.submit(lambda: session.run.summary.update(summary))
-            session.finish(exit_code=0 if results else 1)
+            self._session.submit(lambda run: run.summary.update(summary))
+            self._session.finish(exit_code=0 if results else 1)
             self._session = None
 
 
@@ -194,10 +199,3 @@ def _tables(row: dict[str, Any], samples: list[list[Any]] | None) -> dict[str, A
             table = wandb.Table(["position", "loss"], sorted(points))
             tables[f"{split}/by_position"] = wandb.plot.line(table, "position", "loss", title="Loss by position")
     return tables
-
-
-def _as_flags(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Remove the `init_args` level, so that W&B's columns read like the flags: `model.optim.lr`."""
-    plain = {name: _as_flags(value) if isinstance(value, dict) else value for name, value in config.items()}
-    arguments = plain.pop("init_args", None) or {}
-    return plain | arguments

@@ -21,21 +21,15 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace(",", ";"),
-        CLEAN.replace(",", "\t"),
-        "\ufeff" + GERMAN.replace("e-", "E-"),
-        "".join('"' + line.replace(";", '","') + '"\n' for line in GERMAN.splitlines()),
         CLEAN.strip(),
-        CLEAN.replace(",", ", "),
         "train/loss,step,lr,val/bpb\n5.25,1,1.5e-05,\n4.5,2,0.003,7.125\n",
         CLEAN + "\n,,,\n",
-        CLEAN.replace("\n", ",,\n"),
-        CLEAN + "3,4.",  # cut short by a kill
+        CLEAN + "3,4.",  # cut short by a crash
         "".join(CLEAN.splitlines(keepends=True)[line] for line in (0, 2, 1)),
     ],
 )
-def test_a_file_saved_by_a_spreadsheet_is_read_and_resumed(tmp_path, text):
-    folder, logger = RunFolder(tmp_path), CsvLogger()
+def test_a_plain_csv_file_is_read_and_resumed(tmp_path, text):
+    folder, logger = RunFolder(tmp_path), CsvLogger(tmp_path)
     folder.metrics.write_bytes(text.encode())
     assert list(read_metrics(folder.metrics).items()) == list(ROWS.items())
     logger.open(folder, 2, 0)
@@ -46,27 +40,33 @@ def test_a_file_saved_by_a_spreadsheet_is_read_and_resumed(tmp_path, text):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (CLEAN.encode("utf-16"), "not a UTF-8 CSV file"),
+        (CLEAN.encode("utf-16"), "utf-8"),
         (b"My run\n" + CLEAN.encode(), "names no column `step`"),
-        (GERMAN.encode() + b"3;1.234;;\n", "both commas and points"),
-        (CLEAN.replace(".", ",").encode(), "line 2 .* more cells than the header"),
-        (CLEAN.replace("4.5", "45%").encode(), "line 3 .*45%"),
+        (GERMAN.encode(), "names no column `step`"),
+        (CLEAN.replace(".", ",").encode(), "line 2 lacks a step, or does not match"),
+        (CLEAN.replace("4.5", "45%").encode(), "45%"),
         (CLEAN.encode() + b",4.875,,\n", "line 4 "),
-        (CLEAN.encode() + b"2,4.875,,\n", "line 4 .* repeats step 2"),
+        (CLEAN.encode() + b"2,4.875,,\n", "line 4 repeats step 2"),
     ],
 )
-def test_a_file_that_cannot_be_read_is_named_and_left_alone(tmp_path, content, cause):
+def test_a_file_that_cannot_be_read_is_named_and_set_aside_whole(tmp_path, caplog, content, cause):
     folder = RunFolder(tmp_path)
-    folder.metrics.write_bytes(content)
-    with pytest.raises(UserError, match=cause):
-        CsvLogger().open(folder, 2, 0)
-    assert folder.metrics.read_bytes() == content
+    for number in 1, 2:
+        folder.metrics.write_bytes(content)
+        with pytest.raises(UserError, match=cause):
+            read_metrics(folder.metrics)
+        logger = CsvLogger(tmp_path)
+        logger.open(folder, 2, 0)
+        logger.log_metrics({"train/loss": 4.0}, 3)
+        assert (tmp_path / f"metrics-unreadable-{number}.csv").read_bytes() == content
+        assert cause in caplog.messages[-1] and f"metrics-unreadable-{number}.csv" in caplog.messages[-1]
+        assert folder.metrics.read_text() == "step,train/loss\n3,4.0\n"
 
 
 def test_a_stored_runs_file_is_resumed_unchanged(tmp_path):
     stored = ROOT / "tests/formats/run-1/metrics.csv"
     shutil.copy(stored, tmp_path)
-    CsvLogger().open(RunFolder(tmp_path), 3, 384)
+    CsvLogger(tmp_path).open(RunFolder(tmp_path), 3, 384)
     assert (tmp_path / "metrics.csv").read_bytes() == stored.read_bytes()
 
 

@@ -19,7 +19,7 @@ def curve(folder, tag):
 def test_a_stored_run_that_resumes_early_shows_each_step_once(tmp_path):
     shutil.copy(ROOT / "tests/formats/run-1/events.out.tfevents.000000", tmp_path)
     first, _, _ = curve(tmp_path, "train/loss")
-    logger = TensorBoardLogger()
+    logger = TensorBoardLogger(tmp_path)
     logger.open(RunFolder(tmp_path), 1, 128)
     logger.log_metrics({"train/loss": 2.0, "train/tokens": 256}, 2)
     logger.save()  # and no `close`, as after a kill
@@ -35,7 +35,7 @@ def test_the_first_two_groups_are_the_losses(tmp_path):
 
 
 def test_values_without_tokens_are_placed_at_the_tokens_of_their_step(tmp_path):
-    logger = TensorBoardLogger()
+    logger = TensorBoardLogger(tmp_path)
     logger.open(RunFolder(tmp_path), 0, 0)
     logger.log_metrics({"early": 1.0}, 9)
     logger.log_metrics({"train/loss": 2.0, "train/tokens": 640}, 10)

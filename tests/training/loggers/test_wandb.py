@@ -17,6 +17,7 @@ import pytest
 import wandb
 import yaml
 
+from lm_lightning import storage
 from lm_lightning.errors import UserError
 from lm_lightning.training.loggers import WandbLogger, wandb_session
 from lm_lightning.training.loggers.csv import read_metrics
@@ -123,8 +124,8 @@ def test_tokens_are_the_x_axis(resumed):
 
 def test_the_run_holds_the_config_and_the_best_scores(resumed):
     folder, logged, _ = resumed
-    assert logged.config.keys() >= yaml.safe_load((folder / "config.yaml").read_text()).keys()
-    assert (logged.config["model"]["width"], logged.config["model"]["optim"]["name"]) == (16, "muon")
+    assert logged.config.keys() >= storage.flatten(yaml.safe_load((folder / "config.yaml").read_text())).keys()
+    assert (logged.config["model.width"], logged.config["model.optim.name"]) == (16, "muon")
     assert logged.summary["best/val/bpb"] == min(bpb for _, bpb in in_csv(folder, "val/bpb"))
     assert [logged.about[key] for key in ("project", "displayName", "tags")] == ["lm-lightning", "first", ["a", "b"]]
 
@@ -310,7 +311,7 @@ def test_a_sweeps_trial_has_its_own_folder_and_stays_in_the_agents_run_when_resu
     shell(f"wandb sweep {shlex.quote(str(ROOT / 'configs/sweep.yaml'))} && wandb agent --count 1 me/tuning/s1")
 
     logged = server.runs["one"]
-    assert (logged.about["sweep"], logged.about["project"], logged.config["model"]["layers"]) == ("s1", "tuning", 4)
+    assert (logged.about["sweep"], logged.about["project"], logged.config["model.layers"]) == ("s1", "tuning", 4)
     assert logged.series(sweep["metric"]["name"]) == in_csv(Path("runs/sweep-s1/one"), "val/bpb")
     train(opened("runs/sweep-s1/one", step=2), 3).close(None)
     assert steps(server) == [1, 2, 3] and logged.about["project"] == "tuning"
