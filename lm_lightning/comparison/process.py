@@ -20,7 +20,7 @@ import torch
 
 from lm_lightning.training.callbacks.signals import STOP_SIGNALS, Stopped
 
-PRELOADED = ["lm_lightning.cli.main", "torch._dynamo", "torch.utils.tensorboard"]
+PRELOADED = ["lm_lightning.cli.commands.fit", "torch._dynamo", "torch.utils.tensorboard"]
 PLAIN_OUTPUT = {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
 
 

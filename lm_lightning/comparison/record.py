@@ -1,19 +1,14 @@
 """comparison.json: the settings of a folder's runs, so that a later command cannot mix in different ones."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lm_lightning import storage
+from lm_lightning import migrate_cli, storage
 from lm_lightning.comparison.terms import Terms
-from lm_lightning.data.state import RULES, RULES_VARIABLE
 from lm_lightning.errors import UserError, require
 from lm_lightning.training.hardware import training_precision
 
-FORMAT = 2
 NAME = "comparison.json"
 ANOTHER = "pass another --output"
 
@@ -25,29 +20,16 @@ def check_output(output: Path) -> None:
     require(not taken or (output / NAME).exists(), f"{output} holds other files and no comparison: {ANOTHER}")
 
 
-@contextmanager
-def stored_data_rules(output: Path) -> Iterator[None]:
-    """Make corpora follow the data rules that the comparison began with, in this process and in its runs."""
-    os.environ[RULES_VARIABLE] = str(_read(output / NAME)["rules"])
-    try:
-        yield
-    finally:
-        del os.environ[RULES_VARIABLE]
-
-
 def cpu_precision(output: Path) -> str:
     """A CPU's default precision when the comparison began. Runs that are added later, or elsewhere, use it too."""
-    return str(_read(output / NAME)["cpu_precision"])
+    return _read(output / NAME)["cpu_precision"]
 
 
 def check_and_update(output: Path, rounds: list[tuple[Terms, set[str]]]) -> None:
-    """Record each round's settings, given the configs that it has started. Configs and rounds may be added.
-
-    The record's top level holds the round that has no label, and `rounds` holds the others.
-    """
+    """Record each round's settings, given the configs that it has started. Configs and rounds may be added."""
     record = _read(output / NAME)
     for terms, started in rounds:
-        stored = record["rounds"].setdefault(terms.label, {"shared": {}, "configs": {}}) if terms.label else record
+        stored = record["rounds"].setdefault(terms.label, {"shared": {}, "configs": {}})
         configs = {name: settings for name, settings in stored["configs"].items() if name in started}
         changes = _changes(stored["shared"], terms.shared) if configs else []
         for entrant in terms.entrants:
@@ -58,19 +40,17 @@ def check_and_update(output: Path, rounds: list[tuple[Terms, set[str]]]) -> None
         remedy = f"Change it back, remove the affected runs from {output / 'runs' / terms.label}, or {ANOTHER}"
         require(not changes, f"{output} was run with other settings: {'; '.join(changes[:4])}\n{remedy}")
         stored.update(shared=terms.shared, configs=configs)
-    storage.write_text(output / NAME, json.dumps({"format": FORMAT} | record, indent=2) + "\n")
+    storage.write_text(output / NAME, json.dumps(record, indent=2) + "\n")
 
 
 def _read(path: Path) -> dict[str, Any]:
     if not path.exists():
-        return {"rules": RULES, "cpu_precision": training_precision("cpu"), "shared": {}, "configs": {}, "rounds": {}}
+        return {"format": migrate_cli.COMPARISON_FORMAT, "cpu_precision": training_precision("cpu"), "rounds": {}}
     try:
-        record = json.loads(path.read_bytes())
-        require(record["format"] <= FORMAT, f"{path} was written by a newer lm_lightning: upgrade to resume it")
-        rounds = {label: _settings(each) for label, each in dict(record.get("rounds", {})).items()}
-        defaults = {"rules": record.get("rules", 1), "cpu_precision": record.get("cpu_precision", "32-true")}
-        return defaults | _settings(record) | {"rounds": rounds}
-    except (ValueError, KeyError, TypeError) as error:
+        record = migrate_cli.comparison(json.loads(path.read_bytes()), path)
+        rounds = {label: _settings(each) for label, each in dict(record["rounds"]).items()}
+        return record | {"cpu_precision": str(record["cpu_precision"]), "rounds": rounds}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged: restore it, or {ANOTHER}") from error
 
 

@@ -144,6 +144,8 @@ def findings(standings: list[Standing]) -> list[str]:
         notes.append("No config beats xz on this text, so the ranking says little: raise the budget.")
     if any(standing.mean("val/partial") for standing in standings):
         notes.append("A score marked partial covers only a part of the validation text (--trainer.limit_val_batches).")
+    elif len({results.get("val/bytes") for standing in standings for results in standing.results.values()}) > 1:
+        notes.append("The runs were scored on different amounts of text, so rank them again in a new --output.")
     for standing in standings:
         name, entrant = standing.name, standing.entrant
         wait = standing.mean("perf/data_wait") or 0

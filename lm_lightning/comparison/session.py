@@ -29,26 +29,25 @@ class Comparison:
     def run(self) -> None:
         require_positive(**{"--seeds": self.seeds})
         record.check_output(self.output)
-        with record.stored_data_rules(self.output):
-            rounds = [Round(terms, self.output, self.seeds, self.tune) for terms in all_terms(self.request)]
-            slots = process.slots(*rounds[0].terms.devices)
-            if self.dry_run:
+        rounds = [Round(terms, self.output, self.seeds, self.tune) for terms in all_terms(self.request)]
+        slots = process.slots(*rounds[0].terms.devices)
+        if self.dry_run:
+            _show_plan(rounds, len(slots))
+            return
+        self.output.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(self.output / ".lock", timeout=0):
+                record.check_and_update(self.output, [(each.terms, each.started()) for each in rounds])
                 _show_plan(rounds, len(slots))
-                return
-            self.output.mkdir(parents=True, exist_ok=True)
-            try:
-                with FileLock(self.output / ".lock", timeout=0):
-                    record.check_and_update(self.output, [(each.terms, each.started()) for each in rounds])
-                    _show_plan(rounds, len(slots))
-                    _train(rounds, process.Workers(slots))
-                    report.write([Path(file).stem for file in self.request.files], rounds, self.output)
-            except Timeout:
-                raise UserError(
-                    f"another comparison is running in {self.output}: wait for it, or {record.ANOTHER}"
-                ) from None
-            except Stopped as stop:
-                log.info("Stopped. Run the same command to resume.")
-                raise SystemExit(128 + stop.signum) from None
+                _train(rounds, process.Workers(slots))
+                report.write([Path(file).stem for file in self.request.files], rounds, self.output)
+        except Timeout:
+            raise UserError(
+                f"another comparison is running in {self.output}: wait for it, or {record.ANOTHER}"
+            ) from None
+        except Stopped as stop:
+            log.info("Stopped. Run the same command to resume.")
+            raise SystemExit(128 + stop.signum) from None
         again = ["The same command tries the unfinished runs again"] if any(each.failures for each in rounds) else []
         problems = [problem for each in rounds for problem in each.problems()]
         require(not problems, "\n".join([*problems, *again]))

@@ -12,7 +12,7 @@ from jsonargparse import Namespace
 
 from lm_lightning.checkpoint import import_class
 from lm_lightning.cli import building, options, sizing
-from lm_lightning.data import Corpus, leaks
+from lm_lightning.data import Corpus, Probe, leaks
 from lm_lightning.errors import UserError, require
 from lm_lightning.optim import OptimSettings
 from lm_lightning.step.shapes import SizeError
@@ -32,6 +32,7 @@ RESERVED = {
 )
 # Prefixes of the options that do not affect a result. The global batch does, and is recorded separately.
 FREE = ("trainer.logger", "trainer.callbacks", "trainer.enable_progress_bar", "save_", "keep_checkpoints")
+FREE += ("config", "command_line")
 FREE_DATA = tuple(f"data.{name}" for name in Corpus.FREE_ON_RESUME)
 # Prefixes of the flags that are about the text, and so do not go to a probe.
 FOR_TEXT = ("--data", "--global_batch_size", "--val_every", "--sample_", "--trainer.limit_val", "--trainer.val_check")
@@ -111,13 +112,12 @@ def all_terms(request: Request) -> list[Terms]:
             require(
                 names.count(name) == 1, f"two configs are called {name}, and a run is named after its file: rename one"
             )
-    for name in RESERVED.keys() & (options.flags(request.flags) | ({"config"} if "-c" in request.flags else set())):
+    for name in RESERVED.keys() & options.CommandLine(request.flags).flags:
         raise UserError(f"compare does not take --{name}: {RESERVED[name]}")
     for name, limit in request.budget.items():
         require(0 < limit < math.inf, f"--{name} must be a number above 0, not {limit:g}")
 
-    parser = options.run_parser("compare", "")
-    building.add_trained_text_option(parser)
+    parser = options.run_parser("fit")
     overlays, flags = [f"--config={file}" for file in request.overlays], request.flags + _as_flags(request.budget)
     sizes = {sizing.label(size): size for size in sorted(map(sizing.parse_size, request.sizes))}
     rounds = [_terms(parser, request, [*overlays, *flags, f"--size={size}"], label) for label, size in sizes.items()]
@@ -125,7 +125,7 @@ def all_terms(request: Request) -> list[Terms]:
     require(any(terms.entrants for terms in rounds), "\n".join(why for terms in rounds for why in terms.left_out))
     for file in request.probes:
         name = Path(file).stem
-        later = [*overlays, f"--config={file}", *_without(request.flags, FOR_TEXT)]
+        later = [*overlays, f"--config={file}", *options.CommandLine(request.flags).words(without=FOR_TEXT)]
         rounds.append(_terms(parser, request, later, f"probe-{name}", probe=name))
     return rounds
 
@@ -151,7 +151,7 @@ def _terms(parser: options.Parser, request: Request, later: list[str], label: st
             if probe:  # only its last score is shown
                 config.val_every = None
             if config.size is not None:
-                sizing.size_model(config, options.fixed_options(argv), corpus)
+                sizing.size_model(config, config.command_line.given_since("size"), corpus)
             entrants.append(_entrant(name, config, parser, corpus, tokens))
         except SizeError as error:
             left_out.append(f"{name} is left out{f' of {label}' if label else ''}: {error}")
@@ -159,9 +159,9 @@ def _terms(parser: options.Parser, request: Request, later: list[str], label: st
             raise UserError(f"{file}: {error}") from error
 
     equal = ("data.", "max_tokens", "max_seconds", *SHARED)
-    shared = {name: value for name, value in _flat(first).items() if name.startswith(equal)}
+    shared = {name: value for name, value in _settings(first).items() if name.startswith(equal)}
     shared |= {"the global batch": plan.global_batch}
-    shared |= {"the text's version": " ".join(each.version[:12] for each in corpus.collections)}
+    shared |= {"the text's version": " ".join(each.version[:12] for each in corpus.text.collections)}
     limits = [f"{tokens:,} tokens"] if tokens else []
     length = " or ".join(limits + ([f"{first.max_seconds:g} seconds"] if first.max_seconds else []))
     about_corpus = f"Corpus: {'; '.join(corpus.summary().splitlines())}."
@@ -187,10 +187,10 @@ def _common_config(
         first.trainer.devices = 1
     corpus = building.build_corpus(first)
     corpus.check("fit")
-    require(not probe or hasattr(corpus, "chance"), f"--probe {probe} chooses a {type(corpus).__name__}, not a Probe")
+    require(not probe or isinstance(corpus, Probe), f"--probe {probe} chooses a {type(corpus).__name__}, not a Probe")
     first.data.init_args.seq_len = corpus.seq_len  # otherwise a trained model would choose its own window
     if first.size is not None:
-        sizing.size_training(first, options.fixed_options(argv), corpus.seq_len)
+        sizing.size_training(first, first.command_line.given_since("size"), corpus.seq_len)
         corpus.batch_size = first.data.init_args.batch_size
     if probe:  # a probe has its own budget, which the comparison's can only shorten
         for name, limit in request.budget.items():
@@ -204,27 +204,21 @@ def _entrant(name: str, config: Namespace, parser: options.Parser, common: Corpu
     trained = bool(arguments.get("init_from") or import_class(config.model.class_path).bundled_tokenizer(arguments))
     if trained:
         config.data.init_args.tokenizer = None
-    corpus = building.build_corpus(config)
-    model = building.build_model(config, corpus)
+    model, corpus = building.build(config)
     leaks.check_held_out(corpus, "validation", corpus.trained_text, allow=config.allow_trained_text)
     corpus.summary()  # tokenises a small corpus now, so that its first run does not pay the time and memory
     text = parser.dump(config, skip_unset=False, skip_validation=True)
     same = corpus.tokenizer.fingerprint == common.tokenizer.fingerprint
     flops = tokens and tokens * model.flops_per_token(corpus.seq_len)
-    return Entrant(name, text, _flat(config), trained, corpus.tokenizer.name, same, flops)
-
-
-def _without(flags: list[str], prefixes: tuple[str, ...]) -> list[str]:
-    words = options.split_flags(flags)
-    pairs = zip(words[::2], words[1::2], strict=False)
-    return [word for pair in pairs if not pair[0].startswith(prefixes) for word in pair]
+    return Entrant(name, text, _settings(config), trained, corpus.tokenizer.name, same, flops)
 
 
 def _as_flags(values: dict[str, Any]) -> list[str]:
     return [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in values.items()]
 
 
-def _flat(config: Namespace) -> dict[str, Any]:
-    values = {name.replace(".init_args", ""): value for name, value in config.items() if name != "config"}
+def _settings(config: Namespace) -> dict[str, Any]:
+    """The options that can affect a result. An option that is a dict stays whole, so that a new key shows."""
+    values = {name.replace(".init_args", ""): value for name, value in config.items()}
     kept = {name: value for name, value in values.items() if not name.startswith(FREE + FREE_DATA)}
     return json.loads(json.dumps(kept, default=str))

@@ -10,6 +10,15 @@ from lm_lightning.errors import printable
 from lm_lightning.models import LanguageModel
 from lm_lightning.training import hardware
 
+SCORES = {  # the label and the decimals of each
+    "loss": ("loss", 4),
+    "ppl": ("PPL", 2),
+    "bpb": ("BPB", 4),
+    "xz_bpb": ("xz gets", 2),
+    "accuracy": ("accuracy", 3),
+    "chance": ("chance", 3),
+}
+
 
 def short(number: float) -> str:
     """A count in three digits and a unit, such as 1.25M."""
@@ -19,10 +28,13 @@ def short(number: float) -> str:
     return f"{number:.0f}"
 
 
+def labelled(rows: dict[str, str]) -> str:
+    """Each text beside its label."""
+    return "\n".join(f"{label:<9} {textwrap.indent(text, ' ' * 10).strip()}" for label, text in rows.items())
+
+
 def show(**rows: str) -> None:
-    """Print each text beside its label."""
-    for label, text in rows.items():
-        print(f"{label:<9} {textwrap.indent(printable(text), ' ' * 10).strip()}", flush=True)
+    print(printable(labelled(rows)), flush=True)
 
 
 def describe_model(model: LanguageModel) -> str:
@@ -43,10 +55,11 @@ def score_text(value: float, decimals: int) -> str:
 
 
 def describe_scores(results: Mapping[str, Any], prefix: str) -> str:
-    labels = {"loss": ("loss", 4), "ppl": ("PPL", 2), "bpb": ("BPB", 4), "xz_bpb": ("xz gets", 2)}  # and decimals
-    labels |= {"accuracy": ("accuracy", 3), "chance": ("chance", 3)}  # a probe's, and then those at other lengths
-    factors = [name.rpartition("_")[2] for name in results if name.startswith(f"{prefix}/accuracy_")]
-    labels |= {f"accuracy_{factor}": (f"at {factor} the length", 3) for factor in factors}
+    labels = dict(SCORES)
+    for name in results:
+        if name.startswith(f"{prefix}/accuracy_"):  # a probe's accuracy at another length, such as val/accuracy_2x
+            factor = name.rpartition("_")[2]
+            labels[f"accuracy_{factor}"] = (f"at {factor} the length", 3)
     scores = ", ".join(
         f"{label} {score_text(results[f'{prefix}/{name}'], decimals)}"
         for name, (label, decimals) in labels.items()

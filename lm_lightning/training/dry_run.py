@@ -8,11 +8,11 @@ from typing import Any
 import lightning as L
 from tqdm import tqdm
 
+from lm_lightning.models import LanguageModel
 from lm_lightning.training import callbacks, console, hardware
-from lm_lightning.training.callbacks.loop_state import step_has_ended
+from lm_lightning.training.callbacks.loop_state import callbacks_of, step_has_ended
 from lm_lightning.training.fit import Run
 from lm_lightning.training.ranks import Ranks
-from lm_lightning.training.trainer import explaining_options
 
 TIMED_STEPS = 5
 TIMED_SECONDS = 20  # slow steps are timed fewer times
@@ -21,14 +21,16 @@ TIMED_SECONDS = 20  # slow steps are timed fewer times
 class TimeSteps(L.Callback):
     """Stop the run once a few steps after its warm-up have been timed."""
 
-    def setup(self, trainer: L.Trainer, model: Any, stage: str) -> None:
+    def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
         self.ranks = Ranks(trainer)
         self.ends: list[float] = []
 
-    def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, model: LanguageModel) -> None:
         self.ends = [time.perf_counter()]
 
-    def on_train_batch_end(self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, model: LanguageModel, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if not step_has_ended(trainer, batch_idx):
             return
         hardware.synchronize(model.device)
@@ -43,20 +45,18 @@ class TimeSteps(L.Callback):
 
 def dry_run(run: Run) -> None:
     """Run with the whole budget, so that the model makes the same choices, but with no validation and no saving."""
-    trainer: Any = run.trainer
-    plan, timer = run.plan, TimeSteps()
+    trainer, plan, timer = run.trainer, run.plan, TimeSteps()
     steps = plan.steps - (run.start.step if run.start else 0)
     plan.min_steps = 0
     run.prepare()
     run.model.acceleration.budget_seconds = run.settings.max_seconds
     trainer.limit_val_batches = 0
-    trainer.callbacks = [timer]
+    callbacks_of(trainer)[:] = [timer]
     if trainer.is_global_zero:
         run.show_header("a dry run, which keeps nothing but the caches")
     if steps <= 0:
         return console.show(Time="none, as the checkpoint has used the whole budget")
-    with explaining_options():
-        callbacks.OutOfMemoryRetry().fit(trainer, run.model, run.corpus, run.start.path if run.start else None)
+    run.train(callbacks.OutOfMemoryRetry())
     if not trainer.is_global_zero:
         return
 
@@ -67,7 +67,7 @@ def dry_run(run: Run) -> None:
         speed += f", MFU {rate * run.model.flops_per_token() / (peak * trainer.world_size):.0%}"
     console.show(Speed=f"{speed} (the median of {len(timer.seconds)} steps)")
     if memory := hardware.peak_memory(device):
-        total = f" of {gpu / 1e9:.0f}" if (gpu := hardware.gpu_memory(device)) else ""
+        total = f" of {hardware.gpu_memory(device) / 1e9:.0f}" if device.type == "cuda" else ""
         console.show(Memory=f"{memory / 1e9:.1f}{total} GB at the peak, in micro-batches of {run.corpus.batch_size}")
     seconds = min(steps * step, run.settings.max_seconds or float("inf"))
     compiling = f", after {tqdm.format_interval(timer.compile_seconds)} of compiling" if timer.compile_seconds else ""

@@ -8,53 +8,34 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import lightning as L
-import torch
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
-from lightning.pytorch.plugins import Precision
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
 from lm_lightning import storage
-from lm_lightning.data import Corpus
-from lm_lightning.errors import UserError
+from lm_lightning.data import Corpus, leaks
+from lm_lightning.errors import UserError, explained
 from lm_lightning.models import LanguageModel
 from lm_lightning.step import estimates
 from lm_lightning.training import callbacks, console, hardware
-from lm_lightning.training.callbacks.budget import AnnounceRateChange, StayStopped, early_stop_reason
-from lm_lightning.training.callbacks.checkpoints import monitored
-from lm_lightning.training.callbacks.divergence import ADVICE, Diverged
+from lm_lightning.training.callbacks.checkpoints import is_better, monitored
+from lm_lightning.training.callbacks.divergence import Diverged
+from lm_lightning.training.callbacks.loop_state import callbacks_of
 from lm_lightning.training.callbacks.signals import Stopped
-from lm_lightning.training.evaluate import split_facts
-from lm_lightning.training.loggers import CsvLogger, TensorBoardLogger, run_loggers
-from lm_lightning.training.precision import keep_precision
+from lm_lightning.training.callbacks.stock import StayStopped, early_stop_reason
+from lm_lightning.training.loggers import run_loggers
 from lm_lightning.training.ranks import Followed, started_by_rank_zero
-from lm_lightning.training.run.folder import RunFolder, write_results
-from lm_lightning.training.run.plan import ENDLESS, PLANNED, Plan
+from lm_lightning.training.run.folder import RunFolder, collect_results, write_results
+from lm_lightning.training.run.plan import ENDLESS, Plan, RunSettings
 from lm_lightning.training.run.resume import RunRecord, Start, open_folder
-from lm_lightning.training.run.settings import RunSettings
-from lm_lightning.training.trainer import as_list, build_trainer, explaining_options
+from lm_lightning.training.trainer import REFUSED
 
 log = logging.getLogger(__name__)
 
 
-def training_trainer(options: dict[str, Any], folder: RunFolder) -> L.Trainer:
-    """A trainer with the user's options. `Plan.apply` sets its budget later, once the corpus is known."""
-    options = {name: value for name, value in options.items() if name not in PLANNED}
-    if not any(isinstance(plugin, Precision) for plugin in as_list(options["plugins"])):
-        options["precision"] = options["precision"] or hardware.training_precision(options["accelerator"])
-    options["default_root_dir"] = options["default_root_dir"] or folder.path
-    options |= {"min_epochs": 0, "max_epochs": 1, "check_val_every_n_epoch": None}  # the run is one long epoch
-    trainer = build_trainer(options, [CsvLogger(folder.path), TensorBoardLogger(folder.path)])
-    for callback in trainer.checkpoint_callbacks:
-        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:  # apart from our own last.ckpt
-            callback.dirpath = f"{trainer.default_root_dir}/checkpoints/lightning"
-    if trainer.strategy.root_device.type == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
-    return trainer
-
-
 @dataclass
 class Run:
-    """Everything that a config describes. `cli.building.build_run` makes it."""
+    """Everything that a config describes. `build_run`, in cli/commands/fit.py, makes it."""
 
     trainer: L.Trainer
     model: LanguageModel
@@ -64,17 +45,18 @@ class Run:
     plan: Plan
     config: dict[str, Any]  # the whole config, in plain values
     start: Start | None  # the checkpoint to resume from
+    precision: str  # the one to record, which a machine that resumes the run may lack
+    trained_share: float | None  # the share of the validation text that was trained on, if known
     merged: int = 1  # how many of the config's micro-batches run as one
 
     def fit(self) -> None:
-        trainer, start, results = self.trainer, self.start, None
+        trainer, results = self.trainer, None
         self.prepare()
         self._add_callbacks()
         try:
             if trainer.is_global_zero:
                 self._open()
-            with explaining_options():
-                self.retry.fit(trainer, self.model, self.corpus, start.path if start else None)
+            self.train(self.retry)
             results = self._results()
             if trainer.is_global_zero:
                 write_results(self.folder.result, results)
@@ -85,16 +67,20 @@ class Run:
             for logger in run_loggers(trainer):
                 logger.close(results)
 
+    def train(self, retry: callbacks.OutOfMemoryRetry) -> None:
+        with explained(REFUSED, MisconfigurationException):
+            retry.fit(self.trainer, self.model, self.corpus, self.start.path if self.start else None)
+
     def prepare(self) -> None:
-        """Fit the plan to the device, and hand it to Lightning. A resumed run keeps its precision and micro-batches."""
+        """Fit the plan to the device, and hand it to Lightning. A resumed run keeps its micro-batches."""
         trainer, plan = self.trainer, self.plan
-        self.precision = keep_precision(trainer, self.config["trainer"], self.start)
         memory = hardware.gpu_memory(trainer.strategy.root_device)
         if self.start:
-            self.merged = self.start.run.get("merged", 1)
-        # Only one device can retry when memory runs out, and a count of validation batches would change its meaning.
-        if memory and self.settings.merge_micro_batches and trainer.world_size == 1:
-            if not (self.start or (isinstance(trainer.limit_val_batches, int) and trainer.limit_val_batches)):
+            self.merged = self.start.run["merged"]
+        if memory and self.settings.merge_micro_batches and trainer.world_size == 1:  # only one device can retry
+            # Larger micro-batches would change the meaning of a count of validation batches.
+            counts_batches = isinstance(trainer.limit_val_batches, int) and trainer.limit_val_batches
+            if not (self.start or counts_batches):
                 tokens = plan.batch_size * plan.seq_len
                 self.merged = estimates.micro_batches_to_merge(self.model, tokens, plan.accumulation, memory)
             if self.merged > 1:
@@ -109,8 +95,7 @@ class Run:
 
     def _add_callbacks(self) -> None:
         """Put our callbacks around the user's. Lightning calls them in this order."""
-        trainer: Any = self.trainer
-        settings = self.settings
+        trainer, settings = self.trainer, self.settings
         self.checkpoints = callbacks.Checkpoints(
             self.folder.path, settings.save_every, settings.save_minutes, settings.keep_checkpoints
         )
@@ -119,19 +104,20 @@ class Run:
         self.speed = callbacks.Speed()
         self.samples = callbacks.Samples(settings.sample_prompt, settings.sample_tokens)
         self.retry = callbacks.OutOfMemoryRetry(self.checkpoints.save if self.saves else None)
-        trainer.callbacks = [
+        record = {"config": self.config, "global_batch": self.plan.global_batch, "merged": self.merged}
+        self.record = RunRecord(record | {"precision": self.precision}, self.start)
+        callbacks_of(trainer)[:] = [
             self.signals,
             self.speed,
             *([callbacks.TimeBudget(settings.max_seconds, self.speed)] if settings.max_seconds else []),
-            *(callback for callback in trainer.callbacks if not isinstance(callback, Checkpoint)),
+            *(callback for callback in callbacks_of(trainer) if not isinstance(callback, Checkpoint)),
             *([self.samples] if settings.sample_tokens else []),
             StayStopped(),
-            AnnounceRateChange(),
             callbacks.KeepFrozenWeights(),
             callbacks.ClosingValidation(),
             callbacks.StopOnDivergence(settings.max_skipped_steps, settings.max_diverged_steps),
             callbacks.ExactResume(),
-            RunRecord(self.config, self.plan.global_batch, self.merged, self.precision, self.start),
+            self.record,
             self.retry,
             *trainer.checkpoint_callbacks,
             *([self.checkpoints] if self.saves else []),
@@ -144,18 +130,23 @@ class Run:
         if start and start.step < plan.steps:
             self.folder.result.unlink(missing_ok=True)  # the run is unfinished again
         self.folder.diverged.unlink(missing_ok=True)
+        step, tokens = (start.step, int(start.checkpoint[storage.KEY]["totals"]["tokens"])) if start else (0, 0)
         for logger in run_loggers(trainer):
-            logger.open(self.folder, start.step if start else 0, start.scored_tokens if start else 0)
+            logger.open(self.folder, step, tokens)
         for any_logger in trainer.loggers:
             any_logger.log_hyperparams(self.config)
-        status = f"resumed from {start.path.name} at step {start.step:,}" if start else "fresh"
-        status += ", which is the whole budget: raise it to train further" if start and start.step >= plan.steps else ""
-        self.show_header(f"{self.folder.path}, {status}" + ("" if self.saves else ", without checkpoints"))
+        status = f"resumed from {start.path.name} at step {step:,}" if start else "fresh"
+        if step >= plan.steps:
+            status += ", which is the whole budget: raise it to train further"
+        if not self.saves:
+            status += ", without checkpoints"
+        self.show_header(f"{self.folder.path}, {status}")
 
     def show_header(self, status: str) -> None:
         plan = self.plan
         batch = f"{plan.global_batch} x {plan.seq_len} tokens"
-        batch += f" ({plan.accumulation} micro-batches)" if plan.accumulation > 1 else ""
+        if plan.accumulation > 1:
+            batch += f" ({plan.accumulation} micro-batches)"
         length = f"{plan.steps:,} steps of {batch}: {console.short(plan.steps * plan.step_tokens)} tokens"
         if plan.pass_windows:
             passes = f"{plan.steps * plan.global_batch / plan.pass_windows:.3g}"
@@ -170,13 +161,9 @@ class Run:
 
     def _results(self) -> dict[str, Any]:
         """The contents of result.json."""
-        results: dict[str, Any] = {key: value for key, value in self.model.results.items() if "/position/" not in key}
-        results |= self.speed.metrics() | {
-            "step": self.trainer.global_step,
-            "hardware": [hardware.device_name(self.trainer.strategy.root_device)],
-        }
-        if "val/loss" in results:
-            results |= {key: value for key, value in split_facts(self.corpus, "val").items() if "/" in key}
+        report = self.corpus.report("validation") if "val/loss" in self.model.results else {}
+        results = collect_results(self.model.results, "val", report, self.trained_share)
+        results |= self.speed.metrics() | {"step": self.trainer.global_step, "hardware": self.record.record["hardware"]}
         if self.checkpoints.best_step is not None:
             results[f"best/{monitored(self.model)}"] = self.checkpoints.best_score
             results["best/step"] = self.checkpoints.best_step
@@ -191,8 +178,8 @@ class Run:
             console.show(Stopped="before the end of the budget, by --trainer.max_time or by a callback")
         took = tqdm.format_interval(results["perf/train_seconds"])
         scored = results.get("train/tokens", 0)  # on conversations and probes, far fewer than were read
-        tokens = console.short(scored) + " scored" * (scored < 0.9 * results["step"] * self.plan.step_tokens)
-        trained = f"{results['step']:,} steps, {tokens} tokens in {took}"
+        unit = "scored tokens" if scored < 0.9 * results["step"] * self.plan.step_tokens else "tokens"
+        trained = f"{results['step']:,} steps, {console.short(scored)} {unit} in {took}"
         trained += f" ({console.short(results['perf/tokens_per_s'])} tokens/s)"
         if compiling := results.get("perf/compile_seconds"):
             trained += f", besides {tqdm.format_interval(compiling)} of compiling"
@@ -208,13 +195,11 @@ class Run:
             flags = f"--ckpt_path {shlex.quote(str(best))}"
             if not self.model.class_path.startswith("lm_lightning."):
                 flags += f" --model {self.model.class_path}"
-            is_chat = self.corpus.tokenizer.chat_template
-            console.show(
-                Next="python -m lm_lightning " + (f"chat {flags}" if is_chat else f'generate {flags} --prompt "The"')
-            )
+            command = f"chat {flags}" if self.corpus.tokenizer.chat_template else f'generate {flags} --prompt "The"'
+            console.show(Next=f"python -m lm_lightning {command}")
 
     def _show_scores(self, results: dict[str, Any], best_step: int) -> None:
-        name, sign = monitored(self.model), -1 if self.model.objective.higher_is_better else 1
+        name = monitored(self.model)
         best = results.get(f"best/{name}", results[name])
         scores = f"validation {console.describe_scores(results, 'val')}"
         if name not in ("val/bpb", "val/loss"):
@@ -223,9 +208,11 @@ class Run:
             scores += f"; the best was {console.score_text(best, 4)}, at step {best_step:,}"
         if f"before/{name}" in results:
             console.show(Before=f"validation {console.describe_scores(results, 'before/val')}")
-            if sign * best >= sign * results[f"before/{name}"]:
+            if not is_better(self.model, best, results[f"before/{name}"]):
                 scores += "\nTraining did not improve the score: try more data, or a lower --model.optim.lr"
         console.show(Result=scores)
+        if warning := leaks.mark(self.trained_share):
+            log.warning(warning)
 
     def _leave(self, stop: BaseException) -> NoReturn:
         """Say why the run ended early, and what is saved."""
@@ -244,7 +231,8 @@ class Run:
                 storage.write_text(self.folder.diverged, f"{stop}\n")
             steps = {last: step, self.folder.best: self.checkpoints.best_step}
             kept = ", and ".join(f"{path} is from step {at:,}" for path, at in steps.items() if at)
-            raise UserError(f"{stop}. {kept or 'Nothing was saved'}.\n{ADVICE}") from stop
+            advice = "Try a lower --model.optim.lr or --trainer.precision 32-true in a new --run_dir"
+            raise UserError(f"{stop}. {kept or 'Nothing was saved'}.\n{advice}") from stop
         elif self.signals.data_failed:
             raise UserError(f"{stop}\n{saved}Run the same command to resume.") from stop
         raise stop

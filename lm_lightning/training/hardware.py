@@ -41,7 +41,7 @@ def configure_allocator() -> None:
     names = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
     if sys.platform != "win32" and names.isdisjoint(os.environ):
         os.environ.update(dict.fromkeys(names, "expandable_segments:True"))
-    # On a CPU, oneDNN generates code for each shape of a bfloat16 matmul. It and torch would each keep 1,024 of those.
+    # On a CPU, oneDNN generates code for each shape of a bfloat16 matmul. By default, two caches keep 1,024 shapes.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
 
@@ -101,18 +101,19 @@ def training_precision(accelerator: Any) -> str:
     return "bf16-mixed" if is_cpu(accelerator) and has_bfloat16("cpu") else "32-true"
 
 
+def is_only_slurm_task() -> bool:
+    """Whether SLURM started just this process, which must then start the other ranks itself."""
+    return os.environ.get("SLURM_NTASKS") == "1" and "TORCHELASTIC_RUN_ID" not in os.environ
+
+
 def launched_layout() -> dict[str, int]:
     """`devices` and `num_nodes` when torchrun or srun started the processes, so that users need not repeat them."""
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:
         devices = int(env["LOCAL_WORLD_SIZE"])
         return {"devices": devices, "num_nodes": int(env["WORLD_SIZE"]) // devices}
-    if (
-        "SLURM_PROCID" in env
-        and "SLURM_NTASKS_PER_NODE" in env
-        and env.get("SLURM_NTASKS") != "1"  # a single task starts the other ranks itself
-        and env.get("SLURM_JOB_NAME") not in ("bash", "interactive")
-    ):
+    by_srun = "SLURM_PROCID" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive")
+    if by_srun and "SLURM_NTASKS_PER_NODE" in env and not is_only_slurm_task():
         return {"devices": int(env["SLURM_NTASKS_PER_NODE"]), "num_nodes": int(env["SLURM_NNODES"])}
     return {}
 
@@ -134,8 +135,9 @@ def device_name(device: torch.device) -> str:
     if device.type != "cpu":
         return device.type.upper()
     capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.9 cannot tell
-    model, threads = capabilities.get("cpu_name"), torch.get_num_threads()
-    return f"CPU ({f'{model}, ' if model else ''}{threads} thread{'s' * (threads != 1)})"
+    threads = torch.get_num_threads()
+    details = [capabilities.get("cpu_name"), "1 thread" if threads == 1 else f"{threads} threads"]
+    return f"CPU ({', '.join(filter(None, details))})"
 
 
 def peak_flops(name: str, precision: str) -> float | None:

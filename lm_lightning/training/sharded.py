@@ -1,14 +1,14 @@
 """FSDP2, applied from outside the model, with checkpoints in the same single file as any other run's."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch.utils._pytree import tree_map_only
 
+from lm_lightning.models import LanguageModel
 from lm_lightning.optim.gradients import shard_like, whole
 
 
@@ -31,7 +31,7 @@ class Sharded(ModelParallelStrategy):
     def setup(self, trainer: L.Trainer) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-        model: Any = self.precision_plugin.convert_module(trainer.lightning_module)
+        model = cast(LanguageModel, self.precision_plugin.convert_module(trainer.lightning_module))
         policy = MixedPrecisionPolicy()
         if self.gather_bfloat16 and trainer.precision == "bf16-mixed":  # inputs such as rotary angles keep their dtype
             policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -69,16 +69,3 @@ class Sharded(ModelParallelStrategy):
             return tensor.cpu() if self.is_global_zero else None
 
         return tree_map_only(torch.Tensor, gather, state)
-
-
-@contextmanager
-def outer_weights(model: Any) -> Iterator[None]:
-    """Gather what a sharded model has outside its blocks, for calls that do not go through a step."""
-    sharded = hasattr(model, "unshard")
-    if sharded:
-        model.unshard()
-    try:
-        yield
-    finally:
-        if sharded:
-            model.reshard()

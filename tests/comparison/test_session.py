@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import signal
@@ -12,7 +11,6 @@ from filelock import FileLock
 from lm_lightning.__main__ import run
 from lm_lightning.comparison import record
 from lm_lightning.comparison.terms import Terms
-from lm_lightning.data import LocalText
 from lm_lightning.errors import UserError
 from tests.comparison.folders import FLAGS, result, table, write_config
 from tests.runs import ROOT, saved
@@ -144,14 +142,11 @@ def test_two_comparisons_cannot_share_a_folder(started):
         run(BOTH)
 
 
-def test_a_run_added_to_a_stored_comparison_follows_its_data_rules(started):
+def test_a_run_added_to_a_stored_comparison_keeps_its_precision(started):
     Path("out").mkdir()
     shutil.copy(ROOT / "tests/formats/comparison_v1.json", Path("out", record.NAME))
     run([word for word in BOTH if word != "b.yaml"])
-    assert saved("out/runs/a-seed0")["LocalText"]["version"] == 1
-    assert json.loads(Path("out", record.NAME).read_text())["rules"] == 1
     assert saved("out/runs/a-seed0")["lm_lightning_run"]["precision"] == "32-true"
-    assert LocalText().rules == 2
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -169,7 +169,7 @@ def test_a_key_added_to_a_dict_option_is_refused(tmp_path, story):
         run("fit", "--model", json.dumps(model), *data, "--trainer.max_steps", 1, "--run_dir", tmp_path)
 
     fit(LLAMA)
-    with pytest.raises(UserError, match=r"model\.config was .*relu"):
+    with pytest.raises(UserError, match=r"model\.config\.hidden_act was unset and is now relu"):
         fit(LLAMA | {"hidden_act": "relu"})
 
 

@@ -1,14 +1,14 @@
 """The `check` command: test a config's model for common faults, and print one line for each check."""
 
 from lm_lightning.checks import run_checks
-from lm_lightning.cli.building import build_corpus, build_model
+from lm_lightning.cli.building import build
 from lm_lightning.cli.options import parse, run_parser
 from lm_lightning.errors import require
 
 
 def main(argv: list[str]) -> None:
     config = parse(run_parser("check", "Test a config's model for leaks, dead parameters and other faults."), argv)
-    model = build_model(config, build_corpus(config))
+    model, _ = build(config)
     print(f"{type(model).__name__}, {model.parameter_counts()['total']:,} parameters")
     failed = []
     for name, status, detail in run_checks(model):

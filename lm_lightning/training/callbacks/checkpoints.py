@@ -23,6 +23,13 @@ def monitored(model: LanguageModel) -> str:
     return model.objective.monitor or ("val/bpb" if "val/bpb" in model.results else "val/loss")
 
 
+def is_better(model: LanguageModel, score: float, other: float | None) -> bool:
+    """Compare two values of the monitored metric. With no `other`, the score need only beat the worst possible one."""
+    if model.objective.higher_is_better:
+        return score > (-math.inf if other is None else other)
+    return score < (math.inf if other is None else other)
+
+
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Writes beside the target and renames, and verifies checksums on loading.
 
@@ -59,11 +66,14 @@ class Checkpoints(Checkpoint):
         self.best_step: int | None = None
         self.best_score = math.inf
 
-    def setup(self, trainer: L.Trainer, model: Any, stage: str) -> None:
+    def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
         self.ranks = Ranks(trainer)
+        self.model = model
         self._saved_at = time.monotonic()
 
-    def on_train_batch_end(self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, model: LanguageModel, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         step = trainer.global_step
         validation_follows = validates_after(trainer, step) or (trainer.should_stop and is_ending(trainer))
         if not step_has_ended(trainer, batch_idx) or validation_follows:
@@ -72,18 +82,18 @@ class Checkpoints(Checkpoint):
         if self.ranks.largest(is_late)[0] or (self.every_steps and step % self.every_steps == 0):
             self.save(trainer)
 
-    def on_validation_end(self, trainer: L.Trainer, model: Any) -> None:
+    def on_validation_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         name = monitored(model)
         known = ", ".join(key for key in model.results if key.startswith("val/") and "/position/" not in key)
         require(name in model.results, f"the objective's monitor is {name}, and validation reports only {known}")
-        score, sign = model.results[name], -1 if model.objective.higher_is_better else 1
-        if is_best := sign * score < (math.inf if self.best_step is None else sign * self.best_score):
-            self.best_score, self.best_step = score, trainer.global_step
+        is_best = is_better(model, model.results[name], None if self.best_step is None else self.best_score)
+        if is_best:
+            self.best_score, self.best_step = model.results[name], trainer.global_step
         self._write(trainer, is_best)
 
-    def on_train_epoch_end(self, trainer: L.Trainer, model: Any) -> None:
+    def on_train_epoch_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
         self.save(trainer)
 
     def save(self, trainer: L.Trainer) -> None:
@@ -91,15 +101,16 @@ class Checkpoints(Checkpoint):
         if trainer.global_step != self.saved_step:
             self._write(trainer, is_best=False)
 
-    def _write(self, trainer: Any, is_best: bool) -> None:
+    def _write(self, trainer: L.Trainer, is_best: bool) -> None:
         step, folder = trainer.global_step, self.folder
         # While steps are being skipped, the current weights may be the cause, so the earlier last.ckpt is kept.
-        is_last = is_ending(trainer) or not trainer.lightning_module.totals.skipped_in_a_row
+        is_last = is_ending(trainer) or not self.model.totals.skipped_in_a_row
         paths = [folder.best] if is_best else []
         if is_last and self.keep:
             paths.append(folder.checkpoints / f"step-{step:07d}.ckpt")
+        # Write last.ckpt last. If the process dies first, the run resumes from the previous one and rewrites the rest.
         if is_last:
-            paths.append(folder.last)  # last of all: after a kill before it, the replay writes the others again
+            paths.append(folder.last)
         if not paths:
             return
 
@@ -121,10 +132,10 @@ class Checkpoints(Checkpoint):
         if is_last:
             self.saved_step, self._saved_at = step, time.monotonic()
 
-    def on_save_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(storage.RUN, {}).update(best_step=self.best_step, best_bpb=self.best_score)
 
-    def on_load_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
         self.saved_step = checkpoint["global_step"] if self.folder.last.exists() else 0

@@ -10,11 +10,9 @@ from lm_lightning.storage import RUN
 from lm_lightning.training.callbacks.loop_state import is_ending, step_has_ended
 from lm_lightning.training.ranks import SharedError
 
-ADVICE = "Try a lower --model.optim.lr or --trainer.precision 32-true in a new --run_dir"
-
 
 class Diverged(SharedError):
-    """The model's numbers mean nothing."""
+    """Training has diverged, so the run has no result."""
 
 
 class StopOnDivergence(L.Callback):
@@ -34,7 +32,9 @@ class StopOnDivergence(L.Callback):
         self.first_loss: float | None = None
         self.blown_up_at: int | None = None  # the first logged step of the spike in progress
 
-    def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, model: LanguageModel, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         step = trainer.global_step
         if step <= 1 and self.first_loss is None:
             loss = float(outputs["loss"]) * trainer.accumulate_grad_batches
@@ -43,28 +43,29 @@ class StopOnDivergence(L.Callback):
         is_logged = step % (trainer.log_every_n_steps or 10) == 0 or is_ending(trainer)
         if not (is_logged and step_has_ended(trainer, batch_idx)):
             return
-        if (streak := int(model.totals.skipped_in_a_row)) >= self.max_skipped_steps:
+        streak = int(model.totals.skipped_in_a_row)
+        if streak >= self.max_skipped_steps:
             raise Diverged(f"the gradient was not finite for {streak} steps in a row, up to step {step}")
         self.blown_up_at = (self.blown_up_at or step) if self._has_blown_up(model) else None
         if self.blown_up_at and step - self.blown_up_at >= self.max_diverged_steps:
             raise Diverged(f"the run diverged by step {self.blown_up_at:,}: at step {step:,}, {_describe_loss(model)}")
 
-    def on_fit_end(self, trainer: L.Trainer, model: Any) -> None:
+    def on_fit_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
         skipped, steps = int(model.totals.skipped), trainer.global_step
         if skipped > steps / 2:
             raise Diverged(f"the run diverged: the gradient was not finite in {skipped} of its {steps} steps")
-        if not math.isfinite(loss := model.results.get("val/loss", 0)):
-            raise Diverged(f"the run diverged: its validation loss is {loss}")
+        if not math.isfinite(model.results.get("val/loss", 0)):
+            raise Diverged(f"the run diverged: its validation loss is {model.results['val/loss']}")
         if self._has_blown_up(model):
             raise Diverged(f"the run diverged: {_describe_loss(model)}")
 
     def _has_blown_up(self, model: LanguageModel) -> bool:
         return model.results.get("train/loss", 0) > 2 * max(math.log(model.vocab_size), self.first_loss or 0)
 
-    def on_save_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(RUN, {}).update(first_loss=self.first_loss, blown_up_at=self.blown_up_at)
 
-    def on_load_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get(RUN, {})
         self.first_loss, self.blown_up_at = saved.get("first_loss"), saved.get("blown_up_at")
 

@@ -7,8 +7,8 @@ The corpus stores its own position, and the model its metric sums. Lightning get
   accumulation. Here the count is computed from the step.
 - It skips a validation that was due when the checkpoint was written. Here that validation is run.
 
-Lightning has no hook for the last two, so `_loop_state` writes the `loops` entry of the loaded checkpoint. That is the
-only code in the package that depends on Lightning's inner workings. tests/training/test_plain_trainer.py checks it.
+Lightning has no hook for the last two, so `_loop_state` writes the `loops` entry of the loaded checkpoint.
+tests/training/test_plain_trainer.py fails if a release of Lightning reads that entry differently.
 """
 
 import os
@@ -22,7 +22,7 @@ import torch
 
 from lm_lightning.batch import is_one_epoch
 from lm_lightning.storage import RUN
-from lm_lightning.training.callbacks.loop_state import is_ending, validates_after
+from lm_lightning.training.callbacks.loop_state import corpus_of, is_ending, validates_after
 
 
 class ExactResume(L.Callback):
@@ -32,8 +32,9 @@ class ExactResume(L.Callback):
         self.validated_step = -1
         self._owes_validation = False
 
-    def on_train_batch_start(self, trainer: Any, model: Any, batch: Any, batch_idx: int) -> None:
-        run_seed = getattr(trainer.datamodule, "seed", int(os.environ.get("PL_GLOBAL_SEED", 0)))
+    def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, batch: Any, batch_idx: int) -> None:
+        corpus = corpus_of(trainer)
+        run_seed = corpus.seed if corpus else int(os.environ.get("PL_GLOBAL_SEED", 0))
         place = (run_seed, trainer.global_rank, trainer.global_step, batch_idx % trainer.accumulate_grad_batches)
         seed = int(np.random.SeedSequence(place).generate_state(1)[0])
         random.seed(seed)
@@ -42,14 +43,14 @@ class ExactResume(L.Callback):
         if model.device.type != "cpu":
             torch.get_device_module(model.device).manual_seed(seed)
 
-    def on_validation_epoch_end(self, trainer: L.Trainer, model: Any) -> None:
+    def on_validation_epoch_end(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self.validated_step = trainer.global_step
 
-    def on_save_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: L.Trainer, model: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(RUN, {}).update(validated_step=self.validated_step, stopping=is_ending(trainer))
 
-    def on_load_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, model: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or not is_one_epoch(trainer):
             return
         step, saved = checkpoint["global_step"], checkpoint.get(RUN, {})
@@ -64,18 +65,18 @@ class ExactResume(L.Callback):
     # Lightning starts by running the owed validation only if the run is not over and `val_check_batch` says that
     # one is due. These three hooks arrange that, and then put the trainer's settings back.
 
-    def on_fit_start(self, trainer: L.Trainer, model: Any) -> None:
+    def on_fit_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         if self._owes_validation:
             self._max_steps, self._should_stop = trainer.max_steps, trainer.should_stop
             if 0 < trainer.max_steps <= self._step:
                 trainer.fit_loop.epoch_loop.max_steps = self._step + 1
             trainer.should_stop = False
 
-    def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         if self._owes_validation:
             self._val_check_batch, trainer.val_check_batch = trainer.val_check_batch, 1
 
-    def on_validation_start(self, trainer: L.Trainer, model: Any) -> None:
+    def on_validation_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         if self._owes_validation:
             trainer.fit_loop.epoch_loop.max_steps = self._max_steps
             trainer.should_stop = self._should_stop

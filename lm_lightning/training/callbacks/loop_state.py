@@ -1,9 +1,20 @@
 """Questions that several callbacks ask about where Lightning's loop stands."""
 
-from typing import Any
-
 import lightning as L
 from lightning.pytorch.callbacks import ProgressBar, Timer
+
+from lm_lightning.data import Corpus
+
+
+def callbacks_of(trainer: L.Trainer) -> list[L.Callback]:
+    """The trainer's own list of callbacks, in the order in which Lightning calls them."""
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def corpus_of(trainer: L.Trainer) -> Corpus | None:
+    """The trainer's corpus, or None if it reads plain loaders or another data module."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    return data if isinstance(data, Corpus) else None
 
 
 def step_has_ended(trainer: L.Trainer, batch_idx: int) -> bool:
@@ -29,10 +40,10 @@ def validates_after(trainer: L.Trainer, step: int) -> bool:
 def weights_may_be_swapped(trainer: L.Trainer) -> bool:
     """True during a validation that a callback such as `WeightAveraging` may be running on other weights."""
 
-    def may_swap(callback: Any) -> bool:
+    def may_swap(callback: L.Callback) -> bool:
         if isinstance(callback, ProgressBar | Timer) or type(callback).__module__.startswith("lm_lightning."):
             return False
         hooks = ("on_validation_start", "on_validation_epoch_start")
         return any(getattr(type(callback), hook) is not getattr(L.Callback, hook) for hook in hooks)
 
-    return trainer.validating and any(map(may_swap, trainer.callbacks))  # type: ignore[attr-defined]
+    return trainer.validating and any(map(may_swap, callbacks_of(trainer)))

@@ -11,9 +11,10 @@ from typing import Any
 import lightning as L
 import torch
 
+from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, is_out_of_memory
 from lm_lightning.training.callbacks.exact_resume import ExactResume
-from lm_lightning.training.callbacks.loop_state import weights_may_be_swapped
+from lm_lightning.training.callbacks.loop_state import callbacks_of, weights_may_be_swapped
 from lm_lightning.training.run.plan import largest_divisor
 
 log = logging.getLogger(__name__)
@@ -37,10 +38,12 @@ class OutOfMemoryRetry(L.Callback):
         self._saved: Path | None = None  # the state to retry from, if training had begun
         self._can_retry = False
 
-    def fit(self, trainer: Any, model: Any, corpus: Any, ckpt_path: str | Path | None = None) -> None:
+    def fit(
+        self, trainer: L.Trainer, model: L.LightningModule, corpus: Corpus, ckpt_path: str | Path | None = None
+    ) -> None:
         for needed in (ExactResume(), self):
-            if not any(isinstance(callback, type(needed)) for callback in trainer.callbacks):
-                trainer.callbacks.insert(0, needed)
+            if not any(isinstance(callback, type(needed)) for callback in callbacks_of(trainer)):
+                callbacks_of(trainer).insert(0, needed)
         self._saved = self._scratch = None
         try:
             while not self._try_fit(trainer, model, corpus, self._saved or ckpt_path):
@@ -51,7 +54,9 @@ class OutOfMemoryRetry(L.Callback):
             if self._scratch:
                 self._scratch.cleanup()
 
-    def _try_fit(self, trainer: L.Trainer, model: Any, corpus: Any, ckpt_path: str | Path | None) -> bool:
+    def _try_fit(
+        self, trainer: L.Trainer, model: L.LightningModule, corpus: Corpus, ckpt_path: str | Path | None
+    ) -> bool:
         self._saved, self._can_retry = None, False
         try:
             trainer.fit(model, datamodule=corpus, ckpt_path=ckpt_path)
@@ -67,7 +72,7 @@ class OutOfMemoryRetry(L.Callback):
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._is_updating = False
 
-    def on_exception(self, trainer: L.Trainer, model: Any, error: BaseException) -> None:
+    def on_exception(self, trainer: L.Trainer, model: L.LightningModule, error: BaseException) -> None:
         """Save the last whole step. Several ranks cannot, as the others are waiting for this one's gradients."""
         is_whole = trainer.optimizers and not self._is_updating and not weights_may_be_swapped(trainer)
         self._can_retry = bool(is_out_of_memory(error) and is_whole and trainer.world_size == 1)
@@ -79,7 +84,7 @@ class OutOfMemoryRetry(L.Callback):
             self._saved = Path(self._scratch.name, "retry.ckpt")
             trainer.save_checkpoint(self._saved, weights_only=False)
 
-    def _shrink(self, trainer: Any, corpus: Any) -> None:
+    def _shrink(self, trainer: L.Trainer, corpus: Corpus) -> None:
         if corpus.batch_size == 1 or self._is_updating:
             raise UserError(
                 "out of memory, and a smaller micro-batch cannot help: try --model.activation_checkpointing true, "

@@ -8,6 +8,7 @@ import lightning as L
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from lm_lightning.models import LanguageModel
 from lm_lightning.training.console import describe_scores, score_text, short
 
 LINE_SECONDS = 20  # between progress lines in a log file
@@ -32,13 +33,13 @@ class Progress(ProgressBar):
         """Lightning calls this on every rank but the first."""
         self.enabled = False
 
-    def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, model: LanguageModel) -> None:
         self._first_step = trainer.global_step
         self._started_at = time.monotonic()
         self._printed_at["training"] = self._started_at - LINE_SECONDS / 2
         self._training = self._bar(initial=trainer.global_step, total=trainer.max_steps, bar_format=BAR)
 
-    def on_train_batch_end(self, trainer: L.Trainer, model: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, model: LanguageModel, *_: Any) -> None:
         if not self.enabled or self._training is None or trainer.global_step == self._first_step:
             return
         results, step, total = model.results, trainer.global_step, model.total_steps or trainer.max_steps
@@ -55,20 +56,20 @@ class Progress(ProgressBar):
             left = (total - step) * spent / (step - self._first_step)
             print(", ".join([f"step {step}/{total}", *status, f"{tqdm.format_interval(left)} left"]), flush=True)
 
-    def on_validation_start(self, trainer: Any, model: Any) -> None:
+    def on_validation_start(self, trainer: L.Trainer, model: LanguageModel) -> None:
         batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
         self._scoring = self._bar(desc="scoring", total=sum(batches), unit="batch")
         self._printed_at["scoring"] = time.monotonic()
 
     def on_validation_batch_end(
-        self, trainer: L.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: L.Trainer, model: LanguageModel, outputs: Any, batch: Any, batch_idx: int, *_: Any
     ) -> None:
         assert self._scoring is not None
         self._scoring.update()
         if self.enabled and not self.is_terminal and self._is_time_to_print("scoring"):
             print(f"scoring, batch {batch_idx + 1}/{self._scoring.total}", flush=True)
 
-    def on_validation_end(self, trainer: L.Trainer, model: Any) -> None:
+    def on_validation_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
         assert self._scoring is not None
         self._scoring.close()
         scores = describe_scores(model.results, "before/val" if trainer.sanity_checking else "val")
@@ -76,9 +77,9 @@ class Progress(ProgressBar):
             tqdm.write(f"step {trainer.global_step}: validation {scores}")
             sys.stdout.flush()
 
-    on_test_start = on_validation_start  # type: ignore[assignment]
-    on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
-    on_test_end = on_validation_end  # type: ignore[assignment]
+    on_test_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         for bar in (self._scoring, self._training):
@@ -91,6 +92,7 @@ class Progress(ProgressBar):
         return tqdm(disable=not (self.enabled and self.is_terminal), leave=False, dynamic_ncols=True, **options)
 
     def _is_time_to_print(self, kind: str) -> bool:
-        if is_time := time.monotonic() - self._printed_at[kind] > LINE_SECONDS:
+        is_time = time.monotonic() - self._printed_at[kind] > LINE_SECONDS
+        if is_time:
             self._printed_at[kind] = time.monotonic()
         return is_time

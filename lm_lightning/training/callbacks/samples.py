@@ -1,18 +1,20 @@
 """Generate a sample of text after each validation."""
 
 import logging
-import textwrap
 from typing import Any
 
 import lightning as L
 from tqdm import tqdm
 
+from lm_lightning.data import Corpus
 from lm_lightning.errors import printable
 from lm_lightning.inference.chat import Assistant
 from lm_lightning.inference.generation import Sampling, generate
+from lm_lightning.models import LanguageModel
 from lm_lightning.tokenization.chat import Conversation, message_text
+from lm_lightning.training.callbacks.loop_state import corpus_of
+from lm_lightning.training.console import labelled
 from lm_lightning.training.loggers import run_loggers
-from lm_lightning.training.sharded import outer_weights
 
 log = logging.getLogger(__name__)
 
@@ -36,41 +38,47 @@ class Samples(L.Callback):
         self.transcript: str | None = None  # for conversations, in place of `latest`
 
     def on_validation_batch_end(
-        self, trainer: Any, model: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: L.Trainer, model: LanguageModel, outputs: Any, batch: Any, batch_idx: int, *_: Any
     ) -> None:
         """Sample after the last batch, while a callback such as `WeightAveraging` still has its weights in place."""
         if trainer.sanity_checking or batch_idx + 1 != sum(trainer.num_val_batches):
             return
-        if not (trainer.is_global_zero or hasattr(model, "unshard")):  # a sharded model needs every rank
+        if not (trainer.is_global_zero or model.is_sharded):  # a sharded model needs every rank
             return
-        with outer_weights(model), trainer.precision_plugin.forward_context():
-            try:
-                if hasattr(trainer.datamodule, "held_out_prompts"):
-                    self.transcript = self._answer(model, trainer.datamodule)
-                else:
-                    self.latest = self._continue(model, trainer.datamodule)
-            except Exception as error:  # a model that cannot generate can still be trained
-                log.warning(f"No sample was generated: {type(error).__name__}: {error}")
+        if model.is_sharded:  # generation does not go through a step, which would gather the embedding and the head
+            model.unshard()  # type: ignore[operator]
+        try:
+            with trainer.precision_plugin.forward_context():
+                self._sample(model, corpus_of(trainer))
+        except Exception as error:  # a model that cannot generate can still be trained
+            log.warning(f"No sample was generated: {type(error).__name__}: {error}")
+        if model.is_sharded:
+            model.reshard()  # type: ignore[operator]
 
-    def _continue(self, model: Any, corpus: Any) -> tuple[str, str]:
+    def _sample(self, model: LanguageModel, corpus: Corpus | None) -> None:
+        examples = corpus.held_out_prompts() if hasattr(corpus, "held_out_prompts") else []
+        if examples:
+            self.transcript = self._answer(model, examples)
+            return
         if self.prompt is None:
-            self.prompt = _first_words(corpus)
-        return self.prompt, "".join(generate(model, self.prompt, max_new_tokens=self.max_new_tokens, top_k=40, seed=0))
+            self.prompt = _first_words(corpus) if corpus else ""
+        pieces = generate(model, self.prompt, max_new_tokens=self.max_new_tokens, top_k=40, seed=0)
+        self.latest = self.prompt, "".join(pieces)
 
-    def _answer(self, model: Any, corpus: Any) -> str:
-        asked = [(Conversation([{"role": "user", "content": self.prompt}]), None)] if self.prompt else []
-        conversations, references = zip(*asked, *corpus.held_out_prompts(), strict=True)
+    def _answer(self, model: LanguageModel, examples: list[tuple[Conversation, Any]]) -> str:
+        if self.prompt:
+            examples = [(Conversation([{"role": "user", "content": self.prompt}]), None), *examples]
+        conversations = [conversation for conversation, _ in examples]
         answers = Assistant(model).answers(conversations, Sampling(self.max_new_tokens, temperature=0))
         blocks = []
-        for conversation, answer, reference in zip(conversations, answers, references, strict=True):
+        for (conversation, reference), answer in zip(examples, answers, strict=True):
             rows = {"Prompt": _shortened(conversation.messages[-1]), "Answer": answer}
-            rows |= {"Reference": _shortened(reference)} if reference else {}
-            blocks.append(
-                "\n".join(f"{name:<10}{textwrap.indent(text, ' ' * 10).strip()}" for name, text in rows.items())
-            )
+            if reference:
+                rows["Reference"] = _shortened(reference)
+            blocks.append(labelled(rows))
         return "\n\n".join(blocks)
 
-    def on_validation_epoch_end(self, trainer: L.Trainer, model: Any) -> None:
+    def on_validation_epoch_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
         sample = ("", self.transcript) if self.transcript else self.latest
         if sample and trainer.state.fn == "fit" and not trainer.sanity_checking:
             for logger in run_loggers(trainer):
@@ -79,7 +87,7 @@ class Samples(L.Callback):
     def on_validation_start(self, *_: Any, **__: Any) -> None:
         self.latest = self.transcript = None
 
-    def on_validation_end(self, trainer: L.Trainer, model: Any) -> None:
+    def on_validation_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
         if self.transcript and trainer.is_global_zero:
             tqdm.write(printable(f"\n{self.transcript}\n"))
 
@@ -89,7 +97,6 @@ def _shortened(message: dict[str, Any]) -> str:
     return text if len(text) <= SHOWN_CHARS else f"{text[:SHOWN_CHARS]}..."
 
 
-def _first_words(corpus: Any) -> str:
-    texts = corpus.held_out_text(whole=False) if hasattr(corpus, "held_out_text") else ()
-    start = next(iter(texts), "")[:200].lstrip()[:40]
+def _first_words(corpus: Corpus) -> str:
+    start = next(iter(corpus.held_out_text(whole=False)), "")[:200].lstrip()[:40]
     return start.rpartition(" ")[0] or start

@@ -46,11 +46,11 @@ class SafeSignals(L.Callback):
         self._is_fetching = False
         self._previous_handlers: dict[int, Any] = {}
 
-    def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         self._install(trainer)
         self._is_fetching = True
 
-    def on_sanity_check_start(self, trainer: L.Trainer, model: Any) -> None:
+    def on_sanity_check_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         self._install(trainer)
 
     def _install(self, trainer: L.Trainer) -> None:
@@ -75,7 +75,7 @@ class SafeSignals(L.Callback):
         self.signum = self.signum or signum
         stop_requested.set()
 
-    def on_train_batch_start(self, trainer: L.Trainer, model: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, batch: Any, batch_idx: int) -> None:
         self._is_fetching = False
         signum, failed = self.ranks.largest(self.signum, False)  # a rank that got no batch answers in `on_exception`
         self.signum = self.signum or int(signum)
@@ -95,7 +95,7 @@ class SafeSignals(L.Callback):
                 self.save(trainer)
             raise Stopped(signum)
 
-    def on_exception(self, trainer: L.Trainer, model: Any, error: BaseException) -> None:
+    def on_exception(self, trainer: L.Trainer, model: L.LightningModule, error: BaseException) -> None:
         try:
             is_ours_alone = isinstance(error, UserError) and not isinstance(error, SharedError)
             if self._is_fetching and trainer.training and is_ours_alone:

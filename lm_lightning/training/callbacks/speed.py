@@ -1,4 +1,4 @@
-"""The training clock, and the `perf/` metrics that come from it."""
+"""The training clock, the `perf/` metrics that come from it, and a budget in seconds."""
 
 import time
 from dataclasses import asdict, dataclass, replace
@@ -7,9 +7,13 @@ from typing import Any
 import lightning as L
 
 from lm_lightning.batch import as_batch
+from lm_lightning.models import LanguageModel
 from lm_lightning.storage import RUN
 from lm_lightning.training import hardware
-from lm_lightning.training.callbacks.loop_state import is_ending, step_has_ended
+from lm_lightning.training.callbacks.loop_state import corpus_of, is_ending, step_has_ended
+from lm_lightning.training.ranks import Ranks
+
+GUESSED_STEPS = 1000  # the length of a timed schedule, until a step has been timed
 
 
 @dataclass
@@ -32,22 +36,25 @@ class Speed(L.Callback):
         self._mark: float | None = None  # when the clock was last read, or None while it is paused
         self._step_tokens = 0
 
-    def on_fit_start(self, trainer: Any, model: Any) -> None:
+    def on_fit_start(self, trainer: L.Trainer, model: LanguageModel) -> None:
         self.device = trainer.strategy.root_device
-        self.flops_per_token = model.flops_per_token(getattr(trainer.datamodule, "seq_len", None))
+        corpus = corpus_of(trainer)
+        self.flops_per_token = model.flops_per_token(corpus.seq_len if corpus else None)
         peak = hardware.peak_flops(hardware.device_name(self.device), trainer.precision)
         self.peak_flops = peak and peak * trainer.world_size
 
-    def on_train_start(self, trainer: L.Trainer, model: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, model: LanguageModel) -> None:
         self._step_tokens = 0
         self._acceleration, self._compiled = model.acceleration, model.acceleration.seconds
         self._tick()
 
-    def on_train_batch_start(self, trainer: L.Trainer, model: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: L.Trainer, model: LanguageModel, batch: Any, batch_idx: int) -> None:
         self.total.waiting += self._tick()
         self._step_tokens += as_batch(batch)["inputs"].numel() * trainer.world_size
 
-    def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, model: LanguageModel, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         self._tick()
         if step_has_ended(trainer, batch_idx):
             self.total.tokens += self._step_tokens
@@ -60,11 +67,11 @@ class Speed(L.Callback):
     def on_validation_start(self, *_: Any, **__: Any) -> None:
         self._pause()
 
-    def on_save_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
         self._pause()
         checkpoint.setdefault(RUN, {})["spent"] = asdict(self.total)
 
-    def on_load_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
         self.total = Spent(**checkpoint.get(RUN, {}).get("spent", {}))
         self._reported = replace(self.total)
 
@@ -103,3 +110,44 @@ class Speed(L.Callback):
             hardware.synchronize(self.device)  # the work that is still queued belongs to training
             self._tick()
             self._mark = None
+
+
+class TimeBudget(L.Callback):
+    """Train for `seconds` by the clock of the `Speed` callback, and fit the schedule to the steps that this allows."""
+
+    def __init__(self, seconds: float, speed: Speed) -> None:
+        self.seconds = seconds
+        self.speed = speed
+        self._first_step = 0
+
+    def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
+        self.ranks = Ranks(trainer)
+        model.acceleration.budget_seconds = self.seconds
+        self._plan(trainer, model, 0, spent=0, step_seconds=0)
+
+    def on_load_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
+        self._first_step = checkpoint["global_step"]
+
+    def on_fit_start(self, trainer: L.Trainer, model: LanguageModel) -> None:
+        if step := self._first_step:
+            self._plan(trainer, model, step, self.speed.total.seconds, self.speed.total.seconds / step)
+
+    def on_train_batch_end(
+        self, trainer: L.Trainer, model: LanguageModel, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not step_has_ended(trainer, batch_idx):
+            return
+        (spent,) = self.ranks.largest(self.speed.total.seconds)
+        timed_steps = trainer.global_step - self._first_step - 1  # the first step is slow, so it is left out
+        if not timed_steps:
+            self._warm_at = spent
+        self._plan(trainer, model, trainer.global_step, spent, (spent - self._warm_at) / max(1, timed_steps))
+
+    def _plan(self, trainer: L.Trainer, model: LanguageModel, step: int, spent: float, step_seconds: float) -> None:
+        left = max(0, self.seconds - spent)
+        to_come = round(left / step_seconds) if step_seconds else GUESSED_STEPS
+        if not left:
+            to_come = 0
+        limit = trainer.max_steps if trainer.max_steps > 0 else step + to_come
+        model.total_steps = min(limit, step + to_come)
+        trainer.should_stop = trainer.should_stop or not to_come

@@ -9,14 +9,25 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from lm_lightning import storage
 from lm_lightning.errors import UserError, require
+from lm_lightning.migrate_cli import run_marker
 
 FORMAT = 1
 ANOTHER = "to start a new run, pass another --run_dir"
+
+
+def collect_results(
+    metrics: dict[str, float], prefix: str, report: dict[str, Any], trained_share: float | None
+) -> dict[str, Any]:
+    """A model's metrics with the facts that qualify its score. Those move here from the corpus's `report`."""
+    results: dict[str, Any] = {name: value for name, value in metrics.items() if "/position/" not in name}
+    if report:
+        results |= {f"{prefix}/{name}": report.pop(name) for name in ("partial", "xz_bpb")}
+        results["trained_share"] = trained_share
+    return results
 
 
 def write_results(path: str | Path, results: dict[str, Any]) -> None:
@@ -80,11 +91,10 @@ class RunFolder:
         marker = {"format": FORMAT, "id": run_id, "path": str(self.path.resolve())}
         storage.write_text(self.marker, json.dumps(marker) + "\n")
 
-    def is_copy(self) -> bool:
-        """Whether the folder in which this run last trained is another one, and still holds the run."""
-        with suppress(UserError, OSError, yaml.YAMLError, KeyError, TypeError):
-            # A marker without a path is older, and the config then says where the run was.
-            before = RunFolder(self._read_marker().get("path") or yaml.safe_load(self.config.read_bytes())["run_dir"])
+    def is_copy(self, config: dict[str, Any]) -> bool:
+        """Whether the run last trained, with this config, in another folder that still holds it."""
+        with suppress(UserError, OSError):
+            before = RunFolder(run_marker(self._read_marker(), config)["path"])
             return not before.path.samefile(self.path) and before.run_id == self.run_id
         return False
 
@@ -112,7 +122,8 @@ class RunFolder:
 
     def set_aside_after(self, step: int) -> Path:
         """Before a run goes back to an earlier step, move what came after that step to a folder of its own."""
-        aside = next(path for n in count(1) if not (path := self.path / f"superseded-{n}").exists())
+        names = (self.path / f"superseded-{number}" for number in count(1))
+        aside = next(path for path in names if not path.exists())
         aside.mkdir()
         saved = self.steps_saved()
         later = [path for path in self.checkpoints.glob("*.ckpt") if saved.get(path, math.inf) > step]

@@ -1,8 +1,11 @@
-"""Which checkpoint a run resumes from, and what that does to its folder."""
+"""Which checkpoint a run resumes from, which options may change, and what resuming does to the run's folder."""
 
+import inspect
+import json
 import logging
+import math
 import secrets
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,65 +13,87 @@ import lightning as L
 import yaml
 
 from lm_lightning import storage
+from lm_lightning.checkpoint import import_class
+from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
-from lm_lightning.storage import RUN
+from lm_lightning.migrate_cli import run_record
+from lm_lightning.models import LanguageModel
+from lm_lightning.optim import OptimSettings
+from lm_lightning.training import hardware
 from lm_lightning.training.ranks import Ranks
 from lm_lightning.training.run.folder import ANOTHER, RunFolder
 
 log = logging.getLogger(__name__)
 
+# The options that a resumed run must keep, and the exceptions among them.
+FIXED = ("seed_everything", "model", "data", "objective", "optimizer", "lr_scheduler", "trainer.precision")
+CLIPPING = ("trainer.gradient_clip_val", "trainer.gradient_clip_algorithm")
+FREE = ("model.compile", "model.activation_checkpointing")
+FREE_IN_A_BRANCH = (*CLIPPING, *(f"model.optim.{name}" for name in asdict(OptimSettings()) if name != "name"))
+
 
 @dataclass
 class Start:
-    """What `fit` needs to know of the checkpoint that it resumes from. Lightning loads the rest."""
+    """The checkpoint that a run resumes from."""
 
     path: Path
     step: int
-    description: dict[str, Any]  # of the model
+    checkpoint: dict[str, Any]  # without the weights and the optimiser, which Lightning loads
     run: dict[str, Any]  # what `RunRecord` and the other callbacks stored
-    others: dict[str, Any]  # the small entries, among them the corpus's state
     named: str | None  # the --ckpt_path that this line of checkpoints descends from
-    is_branch: bool = False  # the checkpoint comes from another folder
-
-    @property
-    def scored_tokens(self) -> int:
-        return int(self.description["totals"]["tokens"])
+    is_branch: bool = False  # whether the checkpoint comes from another folder
 
 
 class RunRecord(L.Callback):
-    """Stores the run's config and ancestry in every checkpoint, so that `fit` can resume from it."""
+    """Stores what `fit` needs in every checkpoint, and says where a resumed run departs from its original plan."""
 
-    def __init__(
-        self, config: dict[str, Any], global_batch: int, merged: int, precision: str, start: Start | None
-    ) -> None:
-        self.step = start.step if start else 0
-        # All checkpoints that descend from one fresh start share a lineage.
-        lineage, named = (start.run["lineage"], start.named) if start else (secrets.token_hex(8), None)
-        self.record = {"config": config, "lineage": lineage, "named": named, "global_batch": global_batch}
-        self.record |= {"merged": merged, "precision": precision}
-        if start and (before := start.run["global_batch"]) != global_batch:
+    def __init__(self, record: dict[str, Any], start: Start | None) -> None:
+        self.start = start
+        self.planned_lr: float | None = None
+        if start:
+            self.record = record | {"lineage": start.run["lineage"], "named": start.named}
+        else:  # all checkpoints that descend from one fresh start share a lineage
+            self.record = record | {"lineage": secrets.token_hex(8), "named": None}
+
+    def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
+        step, used = (self.start.step, self.start.run["hardware"]) if self.start else (0, [])
+        require(
+            Ranks(trainer).largest(step, -step) == [step, -step],
+            "the ranks found different checkpoints: all nodes must share the run folder",
+        )
+        self.record["hardware"] = sorted({*used, hardware.device_name(trainer.strategy.root_device)})
+
+    def on_save_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
+        checkpoint.setdefault(storage.RUN, {}).update(self.record)
+
+    def on_load_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
+        self.planned_lr = checkpoint["optimizer_states"][0]["param_groups"][0]["lr"]
+        before, now = checkpoint[storage.RUN]["global_batch"], self.record["global_batch"]
+        if before != now and trainer.is_global_zero:
             log.warning(
-                f"The global batch was {before} windows and is now {global_batch}, so the steps from here differ from "
+                f"The global batch was {before} windows and is now {now}, so the steps from here differ from "
                 f"the original run's. --global_batch_size {before} keeps it."
             )
 
-    def setup(self, trainer: L.Trainer, model: Any, stage: str) -> None:
-        require(
-            Ranks(trainer).largest(self.step, -self.step) == [self.step, -self.step],
-            "the ranks found different checkpoints: all nodes must share the run folder",
-        )
-
-    def on_save_checkpoint(self, trainer: L.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint.setdefault(RUN, {}).update(self.record)
+    def on_train_start(self, trainer: L.Trainer, model: LanguageModel) -> None:
+        optimizer, last_lr = trainer.optimizers[0], model.totals.latest.get("lr")
+        if self.planned_lr is None or last_lr is None or not trainer.is_global_zero:
+            return
+        if not math.isclose(self.planned_lr, optimizer.param_groups[0]["lr"], rel_tol=0.1):
+            log.warning(
+                f"The schedule follows the new budget and options, so the learning rate goes from {last_lr:.2e} to "
+                f"{model.current_lr(optimizer):.2e}. A branch can choose another --model.optim.lr."
+            )
 
 
 def _read(path: Path) -> Start:
     checkpoint = storage.read_checkpoint(path)
-    run = checkpoint.get(RUN, {})
+    run = checkpoint.get(storage.RUN, {})
     require("config" in run, f"{path} holds no run that fit can resume: start from its weights with --model.init_from")
+    run_record(run)
     large = (*storage.WEIGHTS, "averaging_state", "optimizer_states", "callbacks")
-    others = {key: value for key, value in checkpoint.items() if key not in large}
-    return Start(path, checkpoint["global_step"], checkpoint[storage.KEY], run, others, run["named"])
+    small = {key: value for key, value in checkpoint.items() if key not in large}
+    return Start(path, checkpoint["global_step"], small, run, run["named"])
 
 
 def find_start(folder: RunFolder, ckpt_path: str | None) -> Start | None:
@@ -118,6 +143,50 @@ def _way_back(folder: RunFolder) -> str:
     return f"There is no good checkpoint beside it; {ANOTHER}"
 
 
+def require_same_run(start: Start, config: dict[str, Any], corpus_class: type[Corpus]) -> None:
+    """Refuse, by name, every changed option that would turn the rest of the run into a different run."""
+    # Both configs are completed with today's defaults. So an option that is newer than the run must keep its default.
+    defaults = storage.flatten(json.loads(json.dumps(asdict(OptimSettings()))), "model.optim.")
+    for section in ("model", "data", "objective"):
+        defaults |= _defaults(import_class(config[section]["class_path"]), section)
+    before, now = (defaults | _fixed_options(each) for each in (start.run["config"], config))
+    if config["trainer"]["precision"] and not before["trainer.precision"]:  # a flag may name what the default chose
+        before["trainer.precision"] = start.run["precision"]
+
+    free = (*FREE, *(f"data.{name}" for name in corpus_class.FREE_ON_RESUME))
+    if start.is_branch:
+        free += FREE_IN_A_BRANCH
+    before, now = dict.fromkeys(now, "unset") | before, dict.fromkeys(before, "unset") | now
+    changed = [name for name in now if before[name] != now[name] and not _is_among(name, free)]
+    changed = [name for name in changed if name.endswith("class_path")] or changed  # another class has other options
+
+    listed = "; ".join(f"{name} was {before[name]} and is now {now[name]}" for name in changed)
+    remedy = ANOTHER
+    if all(_is_among(name, FREE_IN_A_BRANCH) for name in changed):
+        remedy = f"to branch from here, add --ckpt_path {start.path} and a new --run_dir"
+    require(not changed, f"cannot resume from {start.path}: {listed}\nChange it back or, {remedy}")
+
+
+def _is_among(name: str, options: tuple[str, ...]) -> bool:
+    """Whether `name` is one of these options, or a key inside one."""
+    return any(f"{name}.".startswith(f"{option}.") for option in options)
+
+
+def _fixed_options(config: dict[str, Any]) -> dict[str, Any]:
+    options = {name.replace(".dict_kwargs", ""): value for name, value in storage.flatten(config).items()}
+    return {name: value for name, value in options.items() if _is_among(name, FIXED + CLIPPING)}
+
+
+def _defaults(cls: type, prefix: str) -> dict[str, Any]:
+    """The constructor's defaults, with those of the base classes that its `**kwargs` reach."""
+    defaults = {}
+    for base in reversed(cls.__mro__):
+        for name, parameter in inspect.signature(base.__init__).parameters.items():  # type: ignore[misc]
+            default = parameter.default
+            defaults[f"{prefix}.{name}"] = list(default) if isinstance(default, tuple) else default
+    return defaults
+
+
 def open_folder(folder: RunFolder, start: Start | None, config: dict[str, Any]) -> None:
     """Make the folder ready for training from `start`. A fresh run, a branch, a rewind and a copy each get a new id."""
     folder.lock()
@@ -130,9 +199,9 @@ def open_folder(folder: RunFolder, start: Start | None, config: dict[str, Any]) 
         if not is_same_run and (folder.last.exists() or folder.result.exists()):
             log.info(f"What this run had after step {start.step} is now in {folder.set_aside_after(start.step)}.")
         if not folder.last.exists():
-            storage.link_base(start.path, start.description, folder.checkpoints)
+            storage.link_base(start.path, start.checkpoint[storage.KEY], folder.checkpoints)
             storage.link(start.path, folder.last)
-    if is_same_run and folder.run_id and not folder.is_copy():
+    if is_same_run and folder.run_id and not folder.is_copy(start.run["config"] if start else config):
         folder.write_marker(folder.run_id)
     else:
         folder.new_id()
