@@ -8,12 +8,11 @@ import lightning as L
 from jsonargparse import ArgumentParser, Namespace
 
 from lm_lightning import storage
-from lm_lightning.checkpoint import import_class
 from lm_lightning.data import Corpus, state
 from lm_lightning.errors import UserError, is_out_of_memory, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.objectives import Objective
-from lm_lightning.step.weights import class_path
+from lm_lightning.step.weights import class_path, import_class
 from lm_lightning.tokenization import load_tokenizer, tokenizer_from_state
 from lm_lightning.training import hardware
 from lm_lightning.training.run.plan import Plan, RunSettings, make_plan
@@ -94,6 +93,7 @@ class ModelBuilder:
     def __init__(self, config: Namespace, resumed: dict[str, Any] | None = None) -> None:
         self.config = config
         self.cls, self.arguments = class_and_arguments(config, "model")
+        self.trusted = self.cls.named_classes(self.arguments)  # taken now, while they are all the user's own words
         self.init_from = self.arguments.get("init_from")
         self.origin = resumed or (_read_weights(self.init_from) if self.init_from else {})
         self.stored = self.origin.get(storage.KEY, {})  # the origin's description of its model
@@ -107,7 +107,6 @@ class ModelBuilder:
             self.stored["class_path"] in map(class_path, self.cls.__mro__),
             f"{self.init_from} holds a {self.stored['class_path']}, and the config a {class_path(self.cls)}",
         )
-        self.cls.trust(arguments)
         if saved.get("lora") and "model.lora.base" in flags and arguments["lora"]["base"] != saved["lora"]["base"]:
             raise UserError(f"{self.init_from} stores its base as it was trained: leave out --model.lora.base")
 
@@ -164,8 +163,8 @@ class ModelBuilder:
         L.seed_everything(self.config.seed_everything, verbose=False)
         if not self.init_from:
             return self.cls(**self.arguments | sizes)
-        # Some of these values come from a file, and `from_settings` does not let them run code.
-        model = self.cls.from_settings(self.stored["settings"] | self.arguments | sizes)
+        # Some of these values come from a file, and `from_stored` does not let them run code.
+        model = self.cls.from_stored(self.stored["settings"] | self.arguments | sizes, self.trusted)
         if "state_dict" in self.origin:
             model.load_weights(self.origin["state_dict"], self.init_from)
         model.init_from = None

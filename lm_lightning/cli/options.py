@@ -13,12 +13,12 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lm_lightning import storage
-from lm_lightning.checkpoint import import_class
 from lm_lightning.cli import COMMANDS, sizing
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.objectives import Objective
+from lm_lightning.step.weights import import_class
 from lm_lightning.training.run.plan import BUDGETS, RunSettings
 
 FLAG = re.compile(r"--\w|-[ch](=|$)")

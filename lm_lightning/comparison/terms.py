@@ -10,12 +10,12 @@ import torch
 import yaml
 from jsonargparse import Namespace
 
-from lm_lightning.checkpoint import import_class
 from lm_lightning.cli import building, options, sizing
+from lm_lightning.cli.shapes import SizeError
 from lm_lightning.data import Corpus, Probe, leaks
 from lm_lightning.errors import UserError, require
 from lm_lightning.optim import OptimSettings
-from lm_lightning.step.shapes import SizeError
+from lm_lightning.step.weights import import_class
 from lm_lightning.training.run.plan import ENDLESS
 
 # Options that every config takes from the first one, besides its data.

@@ -16,7 +16,6 @@ from lm_lightning import storage
 from lm_lightning.data import Corpus, leaks
 from lm_lightning.errors import UserError, explained
 from lm_lightning.models import LanguageModel
-from lm_lightning.step import estimates
 from lm_lightning.training import callbacks, console, hardware
 from lm_lightning.training.callbacks.checkpoints import is_better, monitored
 from lm_lightning.training.callbacks.divergence import Diverged
@@ -82,7 +81,7 @@ class Run:
             counts_batches = isinstance(trainer.limit_val_batches, int) and trainer.limit_val_batches
             if not (self.start or counts_batches):
                 tokens = plan.batch_size * plan.seq_len
-                self.merged = estimates.micro_batches_to_merge(self.model, tokens, plan.accumulation, memory)
+                self.merged = self.model.costs().micro_batches_to_merge(tokens, plan.accumulation, memory)
             if self.merged > 1:
                 plan.merge(self.merged)
                 log.info(f"Using micro-batches of {plan.batch_size}: smaller ones would leave the GPU idle.")

@@ -101,7 +101,7 @@ def _own_corpus(saved: dict[str, Any], path: str) -> dict[str, Any]:
 
 def _pretrained(config: Namespace, stage: str) -> tuple[LanguageModel, Corpus]:
     require(config.get("model"), f"there are no weights to score: {NO_WEIGHTS}")
-    cls = checkpoint.import_class(config.model.class_path)
+    cls = building.class_and_arguments(config, "model")[0]
     require(cls.has_weights, f"a fresh {cls.__name__} has no weights to score: {NO_WEIGHTS}")
     model, corpus = building.build(config, stage)
     require(model.has_weights, f"this {cls.__name__} has only fresh weights to score: {NO_WEIGHTS}")

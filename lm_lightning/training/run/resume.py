@@ -13,12 +13,12 @@ import lightning as L
 import yaml
 
 from lm_lightning import storage
-from lm_lightning.checkpoint import import_class
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
 from lm_lightning.migrate_cli import run_record
 from lm_lightning.models import LanguageModel
 from lm_lightning.optim import OptimSettings
+from lm_lightning.step.weights import import_class
 from lm_lightning.training import hardware
 from lm_lightning.training.ranks import Ranks
 from lm_lightning.training.run.folder import ANOTHER, RunFolder
