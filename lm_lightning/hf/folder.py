@@ -81,7 +81,7 @@ def distance(logits: Tensor, probabilities: Tensor) -> float:
     return float((logits.float().softmax(-1) - probabilities).abs().sum(-1).mean())
 
 
-def _as_transformers(model: Any) -> Any:
+def _as_transformers(model: LanguageModel) -> Any:
     if network := model.transformers_model():
         return network
     if model.class_path == "lm_lightning.models.GPT":

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +10,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_lightning.inference.tokens import start_id, tokenizer_of
 from lm_lightning.models import LanguageModel
-
-if TYPE_CHECKING:  # a fork may have deleted it
-    from lm_lightning.models import GPT
 
 # The options of GPT that have an equivalent. Any other must keep its default.
 SIZES = {"vocab_size", "seq_len", "width", "layers", "heads", "kv_heads", "head_dim", "ffn_width"}
@@ -32,23 +29,25 @@ def obstacles(model: LanguageModel) -> list[str]:
     return found
 
 
-def as_native(model: "GPT") -> Any:
+def as_native(model: LanguageModel) -> Any:
     """The same function as a `transformers` model. It shares the tensors that need no rearranging."""
-    first, size = model.blocks[0], model.head_dim
-    heads, kv_heads = first.attention.heads, first.attention.kv_heads
+    options = model.hparams
+    ours = {name.removesuffix(".weight"): tensor for name, tensor in model.state_dict().items()}
+    heads, kv_heads = options["heads"], options["kv_heads"] or options["heads"]
+    size = ours["blocks.0.attention.out"].shape[1] // heads
     config = AutoConfig.for_model(
-        "qwen3" if model.hparams["qk_norm"] else "llama",
+        "qwen3" if options["qk_norm"] else "llama",
         vocab_size=model.vocab_size,
-        hidden_size=model.hparams["width"],
-        intermediate_size=first.feed_forward.down.in_features,
-        num_hidden_layers=len(model.blocks),
+        hidden_size=options["width"],
+        intermediate_size=ours["blocks.0.feed_forward.down"].shape[1],
+        num_hidden_layers=options["layers"],
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         head_dim=size,
         max_position_embeddings=model.seq_len,
-        rms_norm_eps=model.norm.eps,
-        rope_parameters={"rope_type": "default", "rope_theta": model.rope_theta},
-        tie_word_embeddings=model.hparams["tie_head"],
+        rms_norm_eps=model.get_submodule("norm").eps,
+        rope_parameters={"rope_type": "default", "rope_theta": float(options["rope_theta"])},
+        tie_word_embeddings=options["tie_head"],
         bos_token_id=start_id(model),
         eos_token_id=tokenizer_of(model).eos_id,
     )
@@ -57,30 +56,27 @@ def as_native(model: "GPT") -> Any:
         """We rotate a head's entries (2j, 2j + 1) together, and Llama (j, j + size / 2)."""
         return rows.unflatten(0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2).clone()
 
-    weights = {
-        "model.embed_tokens": model.embedding.weight,
-        "model.norm": model.norm.weight,
-        "lm_head": model.head.weight,
-    }
-    for index, block in enumerate(model.blocks):
-        q, k, v = block.attention.qkv.weight.split([heads * size, kv_heads * size, kv_heads * size])
-        gate, up = block.feed_forward.up.weight.chunk(2)
-        own = {
-            "input_layernorm": block.attention_norm.weight,
+    weights = {"model.embed_tokens": ours["embedding"], "model.norm": ours["norm"], "lm_head": ours["head"]}
+    for index in range(options["layers"]):
+        block = f"blocks.{index}"
+        q, k, v = ours[f"{block}.attention.qkv"].split([heads * size, kv_heads * size, kv_heads * size])
+        gate, up = ours[f"{block}.feed_forward.up"].chunk(2)
+        layer = {
+            "input_layernorm": ours[f"{block}.attention_norm"],
             "self_attn.q_proj": halves(q),
             "self_attn.k_proj": halves(k),
             "self_attn.v_proj": v.clone(),
-            "self_attn.o_proj": block.attention.out.weight,
-            "post_attention_layernorm": block.feed_forward_norm.weight,
+            "self_attn.o_proj": ours[f"{block}.attention.out"],
+            "post_attention_layernorm": ours[f"{block}.feed_forward_norm"],
             "mlp.gate_proj": gate.clone(),
             "mlp.up_proj": up.clone(),
-            "mlp.down_proj": block.feed_forward.down.weight,
+            "mlp.down_proj": ours[f"{block}.feed_forward.down"],
         }
-        if model.hparams["qk_norm"]:
-            own |= {f"self_attn.{name}_norm": halves(block.attention.qk_norm.weight) for name in "qk"}
-        weights |= {f"model.layers.{index}.{name}": weight for name, weight in own.items()}
+        if options["qk_norm"]:
+            layer |= {f"self_attn.{name}_norm": halves(ours[f"{block}.attention.qk_norm"]) for name in "qk"}
+        weights |= {f"model.layers.{index}.{name}": weight for name, weight in layer.items()}
     with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(config, dtype=model.head.weight.dtype)
-    network.load_state_dict({f"{name}.weight": weight.detach() for name, weight in weights.items()}, assign=True)
+        network = AutoModelForCausalLM.from_config(config, dtype=ours["head"].dtype)
+    network.load_state_dict({f"{name}.weight": weight for name, weight in weights.items()}, assign=True)
     network.tie_weights()
     return network

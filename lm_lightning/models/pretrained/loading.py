@@ -67,29 +67,29 @@ def read_config(name: str | None, changes: dict[str, Any], trust_remote_code: bo
             f"--model.config is of a {changes.get('model_type')} and {name} is a {kind}: pass --model.name null",
         )
         if trust_remote_code and "auto_map" in stored:
-            plain = transformers.AutoConfig.from_pretrained(source, trust_remote_code=True)
+            cls: Any = type(transformers.AutoConfig.from_pretrained(source, trust_remote_code=True))
         else:
-            known = kind in transformers.CONFIG_MAPPING
+            is_known = kind in transformers.CONFIG_MAPPING
             require(
-                known or "auto_map" not in stored,
+                is_known or "auto_map" not in stored,
                 f"{name} comes with code of its own. If you trust it, pass --model.trust_remote_code true",
             )
             require(
-                known and transformers.CONFIG_MAPPING[kind] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+                is_known and transformers.CONFIG_MAPPING[kind] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
                 f"transformers {transformers.__version__} has no causal language model of the type {kind!r}",
             )
-            plain = transformers.CONFIG_MAPPING[kind]
-        cls = plain if isinstance(plain, type) else type(plain)
-        if "transformers_version" not in changes:  # typed by hand, and transformers accepts any misspelt key
-            for key in changes.keys() - stored.keys() - cls.attribute_map.keys():  # type: ignore[attr-defined]
-                known = key.startswith("rope_") or hasattr(plain, key) or hasattr(cls(), key)
-                require(known, f"--model.config: a {kind} has no setting {key!r}")
-        config = cls.from_dict(stored | changes, name_or_path=source)  # type: ignore[attr-defined]
+            cls = transformers.CONFIG_MAPPING[kind]
+        # transformers accepts any misspelt key. A config that it wrote itself has its version, and needs no check.
+        if "transformers_version" not in changes:
+            for key in changes.keys() - stored.keys() - cls.attribute_map.keys():
+                is_setting = key.startswith("rope_") or hasattr(cls, key) or hasattr(cls(), key)
+                require(is_setting, f"--model.config: a {kind} has no setting {key!r}")
+        config = cls.from_dict(stored | changes, name_or_path=source)
     require(
         not getattr(config, "quantization_config", None),
         f"{name} is quantised, and cannot be trained or stored here: give --model.name the unquantised model",
     )
-    if hasattr(config, "rescale_every"):  # would rewrite the weights on every change between training and eval mode
+    if hasattr(config, "rescale_every"):  # RWKV would rescale its weights at each switch between training and eval
         config.rescale_every = 0
     return config
 

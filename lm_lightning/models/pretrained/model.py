@@ -159,6 +159,7 @@ class Pretrained(LanguageModel):
 
     @torch.no_grad()
     def _check_causal(self) -> None:
+        """Refuse a model whose states change with a later token."""
         one, other = self.hidden(self._probe_ids()).hidden[:, :-1].float()
         rounding = 1e-4 if self.network.dtype == torch.float32 else 0.05
         require(
@@ -175,7 +176,7 @@ class Pretrained(LanguageModel):
         if (self.max_len or 4) < 4:
             return False
         if has_conv or set(kinds) - {"full_attention", "sliding_attention"} or not takes_positions:
-            return False  # a recurrence may start too weak for the probe below to notice its leak
+            return False  # a recurrence leaks, but with fresh weights perhaps too little for the probe below to see
         ids = self._probe_ids()
         ids[:, 2] = ids[:, 0]  # four documents with the same opening
         try:
@@ -226,6 +227,7 @@ class Pretrained(LanguageModel):
     on_validation_batch_start = on_test_batch_start = _mark_padding
 
     def features(self, ids: Tensor, cache: Cache | None = None, documents: Tensor | None = None) -> Features:
+        """Under LongRoPE, each document gets a call of its own, so that its own length chooses the table."""
         if documents is not None and self._switches_rotary_table(ids.shape[1]):
             require(not self.is_sharded, "FSDP cannot run this model's conversations one by one: lower --data.seq_len")
             return run_unpacked(self.features, ids, documents, "alone")
