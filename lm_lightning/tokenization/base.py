@@ -73,7 +73,7 @@ class Tokenizer(ABC):
         return np.array([len(self.token_bytes(token)) for token in range(self.vocab_size)], dtype=np.int64)
 
     def added_bytes(self, text: str) -> int:
-        """The number of bytes that encoding adds to the text: SentencePiece puts a space in front."""
+        """The number of bytes that encoding adds to the text, such as the space that SentencePiece puts in front."""
         return 0
 
     def spelled_bytes(self, text: str) -> int:
@@ -89,7 +89,7 @@ class Tokenizer(ABC):
         return text.removeprefix(" " * self.added_bytes("a"))
 
     def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Decode the ids that follow the prompt `after` as they arrive, in whole characters. A leading space stays."""
+        """Decode ids as they arrive, in whole characters. They continue the prompt `after`, so a first space stays."""
         decoder = codecs.getincrementaldecoder("utf-8")(self.decoding_errors)
         for token in ids:
             if text := decoder.decode(self.token_bytes(int(token))):

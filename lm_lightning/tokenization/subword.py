@@ -35,8 +35,8 @@ class SubwordTokenizer(Tokenizer):
         return self.tokens[token] if 0 <= token < self.vocab_size else b""
 
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
-        starts = list(texts)
-        rest: list[tuple[int, str]] = []
+        starts = list(texts)  # each short text, and the first chunk of each long one
+        rest: list[tuple[int, str]] = []  # the other chunks, each with the index of its text
         for index, text in enumerate(texts):
             if len(text) > 2 * TASK_CHARS:
                 starts[index], *later = self._cut(text)

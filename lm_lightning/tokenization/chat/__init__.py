@@ -1,4 +1,4 @@
-"""Chat templates: from a conversation to text (`writer`), to ids (`template`), and to training `examples`."""
+"""Chat templates. `writer` turns a conversation into text, `template` into ids, and `examples` into training data."""
 
 from lm_lightning.tokenization.chat.messages import Conversation, Message, Unfit, message_text
 from lm_lightning.tokenization.chat.template import ChatTemplate

@@ -1,7 +1,7 @@
 """The text that a model should write for one answer, after the prompt that asks for it."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os.path import commonprefix
 
 from lm_lightning.tokenization.chat.messages import Conversation, Message, Unfit, thought_and_content
@@ -20,16 +20,18 @@ class Written:
 
 
 def write_answer(template: ChatTemplate, writer: Writer, asked: Conversation, answer: Message) -> Written:
-    """Write an answer as the template does when it is the last turn, in a form that can follow the prompt."""
+    """Write an answer as the template writes a last turn, so that it can follow the prompt for `asked`."""
     prompt = writer.render(asked, ask=True)
     thought, content = thought_and_content(answer)
     forms = [answer]
     if content != answer["content"]:  # most templates that have a place for reasoning read it from its own field
         forms.insert(0, answer | {"content": content, "reasoning_content": thought})
 
-    # A template may rewrite the earlier turns once an answer follows them. A short probe then takes their place.
-    for context in asked, replace(asked, messages=[USER]):
-        start = prompt if context is asked else writer.render(context, ask=True)
+    # Some templates rewrite the earlier turns once an answer follows them, so the whole text does not start with the
+    # prompt. The answer is then rendered after a single short question, and cut from that text.
+    probe = asked.with_messages([USER])
+    for context in asked, probe:
+        start = prompt if context is asked else writer.render(probe, ask=True)
         for form in forms:
             try:
                 text = writer.render(context.followed_by(form))
@@ -39,17 +41,20 @@ def write_answer(template: ChatTemplate, writer: Writer, asked: Conversation, an
                 body, ending = _split_at_stop(template, answer, text[len(start) :])
                 if _holds(body, answer):
                     return Written(prompt, body, ending)
-    return _write_thought_apart(template, writer, prompt, replace(asked, messages=[USER]), answer)
+    return _write_thought_apart(template, writer, prompt, probe, answer)
 
 
 def _write_thought_apart(
     template: ChatTemplate, writer: Writer, prompt: str, probe: Conversation, answer: Message
 ) -> Written:
-    """For a template whose turn has no reasoning, or does not continue the thinking block of its own prompt."""
+    """Render the answer without its reasoning, and put the reasoning in front of it as text.
+
+    This is for a template that drops reasoning, or whose prompt opens a thinking block that its answers lack.
+    """
     thought, content = thought_and_content(answer)
     bare = {key: value for key, value in answer.items() if key != "reasoning_content"} | {"content": content}
     start, text = writer.render(probe, ask=True), writer.render(probe.followed_by(bare))
-    heading = writer.render(probe.followed_by(ANSWER)).partition("Xanswer")[0]
+    heading = writer.render(probe.followed_by(ANSWER)).partition("Xanswer")[0]  # all that precedes a plain answer
     cut = len(commonprefix([heading, text]))  # noqa: RUF071, as these are not paths
     if cut < len(heading) and text.startswith(start):  # a tool call has a heading of its own
         cut = len(start)
@@ -67,6 +72,7 @@ def _write_thought_apart(
 
 
 def _open_thought(prompt: str) -> re.Match[str] | None:
+    """The tag, such as `<think>`, with which the prompt ends."""
     return OPEN_THOUGHT.search(prompt[-80:])
 
 
@@ -93,5 +99,5 @@ def _holds(text: str, answer: Message) -> bool:
 
 
 def without_spaces(text: str) -> str:
-    """Templates trim and indent a message's text."""
+    """Text in the form in which it is compared, because templates trim and indent messages."""
     return "".join(text.split())

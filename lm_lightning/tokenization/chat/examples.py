@@ -1,10 +1,10 @@
 """From a conversation to the sequences that teach its answers.
 
-Each scored answer follows exactly the ids that ask for it, and ends in a token at which generation stops. Answers
-share a sequence where an earlier one, with its prompt, is a prefix of a later one's prompt.
+Each scored answer follows exactly the ids that ask for it, and ends in a token at which generation stops. Two answers
+share a sequence if the earlier one and its prompt are a prefix of the later one's prompt.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from lm_lightning.errors import UserError
@@ -17,6 +17,7 @@ from lm_lightning.tokenization.huggingface import ANCHOR
 LONG_DIALOGUE = 16
 """With more answers than this, rendering the whole prompt of each one would take too long."""
 PIECE_CHARS = 50_000
+"""A longer text is first measured in pieces of this size, in case it is far too long."""
 
 
 class TooLong(Unfit):
@@ -65,19 +66,20 @@ class _Encoder:
         if last + 1 < len(messages):
             self._add_unanswered_messages(examples[0])
 
-        if len(earlier) < LONG_DIALOGUE or not self._locate_by_steps(examples[0], {*earlier}, last):
+        if len(earlier) < LONG_DIALOGUE or not self._locate_by_steps(examples[0], set(earlier), last):
             for turn in reversed(earlier):
                 example, later = self._example(messages[:turn], messages[turn]), examples[-1]
                 end = example.spans[0].stop
                 if end <= later.spans[0].start and later.ids[:end] == example.ids[:end]:
-                    later.spans[:0] = example.spans
+                    later.spans = example.spans + later.spans
                 else:
                     examples.append(example)
-        self._note_lost_text(examples, [messages[turn] for turn in set(range(last)).difference(earlier)])
+        unscored = set(range(last)) - set(earlier)
+        self._note_lost_text(examples, [messages[turn] for turn in unscored])
         return examples[::-1]
 
     def _example(self, context: list[Message], answer: Message) -> Example:
-        written = write_answer(self.template, self.writer, replace(self.conversation, messages=context), answer)
+        written = write_answer(self.template, self.writer, self.conversation.with_messages(context), answer)
         if written.has_plain_thought:
             self.notes.add(_written_as_text("reasoning"))
         if without_spaces(thought_and_content(answer)[1]) not in without_spaces(written.answer):
@@ -94,7 +96,7 @@ class _Encoder:
         return Example(written.prompt + rest, ids, [range(len(prompt), stops[0] + 1)])
 
     def _ids(self, text: str) -> list[int]:
-        """Encode a text, unless its start is already far too long: a tokenizer takes 300 times a text's size."""
+        """Encode a text. Stop early if it is far too long, because a tokenizer needs 300 times its size in memory."""
         count = 0
         for end in range(PIECE_CHARS, len(text), PIECE_CHARS):
             count += len(self.template.encode(text[end - PIECE_CHARS : end]))
@@ -116,14 +118,16 @@ class _Encoder:
     def _locate_by_steps(self, whole: Example, scored: set[int], last: int) -> bool:
         """Find the earlier answers in the last one's sequence, in linear time. False if they are not all there.
 
-        A step is what the prompt grows by from one answer to the next. It is rendered after a short probe that takes
-        the place of the earlier turns, and must equal the sequence's next ids.
+        A step is the turns from one answer to the next. Each step is rendered after a single short question, in place
+        of the whole dialogue before it. Its ids must equal the next ids of the sequence.
         """
         messages = self.conversation.messages
         turns = [turn for turn in range(1, last + 1) if messages[turn]["role"] == "assistant"]
         probe_length, position, spans = len(self._prompt([USER])), 0, []
         for previous, turn in pairwise([0, *turns]):
-            context, skipped = ([USER, *messages[previous:turn]], probe_length) if previous else (messages[:turn], 0)
+            context, skipped = messages[previous:turn], 0
+            if previous:
+                context, skipped = [USER, *context], probe_length
             if turn in scored:
                 example = self._example(context, messages[turn])
                 start, ids = example.spans[0].start, example.ids[: example.spans[0].stop]
@@ -138,11 +142,11 @@ class _Encoder:
                 spans.append(range(position, end))
         if position != whole.spans[0].start:
             return False
-        whole.spans[:0] = spans
+        whole.spans = spans + whole.spans
         return True
 
     def _prompt(self, context: list[Message]) -> list[int]:
-        return self._ids(self.writer.render(replace(self.conversation, messages=context), ask=True))
+        return self._ids(self.writer.render(self.conversation.with_messages(context), ask=True))
 
     def _note_lost_text(self, examples: list[Example], context: list[Message]) -> None:
         texts = [without_spaces(example.text) for example in examples]
@@ -150,9 +154,8 @@ class _Encoder:
             for kind, part in zip(("reasoning", "text"), thought_and_content(message), strict=True):
                 forms = without_spaces(part), without_spaces(as_json(part)[1:-1])  # a tool's result may be quoted
                 if not any(form in text for text in texts for form in forms):
-                    self.notes.add(
-                        f"The chat template drops or changes the {kind} of an unscored {message['role']} turn"
-                    )
+                    role = message["role"]
+                    self.notes.add(f"The chat template drops or changes the {kind} of an unscored {role} turn")
 
 
 def _written_as_text(part: str) -> str:

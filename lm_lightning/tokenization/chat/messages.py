@@ -1,7 +1,7 @@
 """Conversations, as the readers give them and as chat templates take them."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from lm_lightning.errors import UserError
@@ -14,7 +14,7 @@ A `weight` of 0 leaves an answer unscored.
 
 
 class Unfit(UserError):
-    """A conversation that cannot be used. The message is a reason that a corpus can count."""
+    """A conversation that cannot be used. A corpus counts such rows by this error's message."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,18 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
 
-    def before(self, turn: int) -> "Conversation":
-        return replace(self, messages=self.messages[:turn])
+    def with_messages(self, messages: list[Message]) -> "Conversation":
+        """Other messages, with the same tools."""
+        return Conversation(messages, self.tools)
 
-    def followed_by(self, *messages: Message) -> "Conversation":
-        return replace(self, messages=[*self.messages, *messages])
+    def before(self, turn: int) -> "Conversation":
+        return self.with_messages(self.messages[:turn])
+
+    def followed_by(self, message: Message) -> "Conversation":
+        return self.with_messages([*self.messages, message])
 
     def scored_turns(self) -> list[int]:
-        """The answers to learn. An empty answer is a missing one: scoring it would teach the model to say nothing."""
+        """The indices of the answers to learn. An empty answer is left out: it would teach the model to say nothing."""
         return [
             turn
             for turn, message in enumerate(self.messages)

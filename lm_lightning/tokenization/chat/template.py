@@ -35,9 +35,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, today: date | None = None) -> None:
         self.tokenizer = tokenizer
         self.library = library = tokenizer.as_transformers if isinstance(tokenizer, HuggingFaceTokenizer) else None
-        self.own: str | None = None
+        self.own: str | None = None  # the template that came with the tokenizer
         self.specials: dict[int, str] = {} if tokenizer.eos_id is None else {tokenizer.eos_id: END_OF_TEXT}
-        self.names = self.specials  # of all added tokens, special or not
+        self.names = self.specials  # the text of every added token, special or not
         self._variables = {"eos_token": END_OF_TEXT, "bos_token": ""}
         if library is not None:
             added = library.added_tokens_decoder
@@ -94,6 +94,7 @@ class ChatTemplate:
     @cached_property
     def answer_stop(self) -> int:
         """The token that the template writes after an answer, else the next role's marker, else the end of text."""
+        # A token that also ends the reasoning cannot end the answer.
         within = self._tokens_between("Xthought", "Xanswer", self.writer.probe(USER, THINKER))
         after = self._tokens_between("Xanswer", None, self.writer.probe(USER, ANSWER))
         next_role = self._tokens_between("Xanswer", "Xquestion", self.writer.probe(USER, ANSWER, USER))
@@ -105,6 +106,7 @@ class ChatTemplate:
     def call_stop(self) -> int:
         """The token that ends a turn with tool calls, after the last of them."""
         probe, (caller, result) = self._tool_writer.probe, tool_round()
+        # A token that also stands between two calls cannot end the turn.
         within = self._tokens_between("Xcall", "Xcall", probe(USER, tool_round(calls=2)[0]))
         after = self._tokens_between("Xcall", None, probe(USER, caller))
         next_role = self._tokens_between("Xcall", "Xresult", probe(USER, caller, result))[len(after) :]
@@ -113,7 +115,7 @@ class ChatTemplate:
 
     @cached_property
     def plain_ending(self) -> str:
-        """What the template writes after an answer, if it writes no stop token. The end of text takes its place."""
+        """The text after an answer, in a template that writes no stop token. Training replaces it with that token."""
         if self.answer_stop in self.written_ids:
             return ""
         return self.writer.probe(USER, ANSWER).partition("Xanswer")[2]
@@ -171,7 +173,7 @@ class ChatTemplate:
 
 
 def _joined(default: str, with_tools: str) -> str:
-    """One template for a model's `default` and `tool_use` ones, which chooses between them as transformers does."""
+    """Join a model's `default` and `tool_use` templates into one, which chooses between them as transformers does."""
     if default == with_tools:
         return default
     # Jinja drops the newline that ends a source, and the one after a tag.

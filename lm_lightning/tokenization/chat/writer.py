@@ -39,7 +39,7 @@ class Writer:
     def __init__(self, source: str, variables: dict[str, Any], has_tools: bool) -> None:
         self._source, self._variables = source, variables
         self._tools = [{"type": "function", "function": TOOL}] if has_tools else None
-        self._forms: set[str] = set()  # of a message's fields, where the template cannot read the usual one
+        self._forms: set[str] = set()  # the other forms of a message's fields that this template needs
         self._drops: set[str] = set()  # the parts of a conversation that the template leaves out or refuses
         caller, result = tool_round()
 
@@ -78,15 +78,14 @@ class Writer:
             return ""
 
     def adapt(self, conversation: Conversation) -> tuple[Conversation, set[str]]:
-        """Write as text, in the tags that Qwen uses, the parts that the template would drop. Also name those parts."""
+        """Rewrite the parts that the template would drop as text, in Qwen's tags. Also return those parts' names."""
         messages, tools, parts = [dict(each) for each in conversation.messages], conversation.tools, set()
         if self._needs_ids:
             self._give_ids(messages)
         for message in messages:
             if "tool calls" in self._drops and message.get("tool_calls"):
-                calls = [
-                    f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")
-                ]
+                functions = [as_json(call["function"]) for call in message.pop("tool_calls")]
+                calls = [f"<tool_call>\n{function}\n</tool_call>" for function in functions]
                 message["content"] = "\n".join(filter(None, [message["content"], *calls]))
                 parts.add("tool calls")
         if "tool results" in self._drops and any(each["role"] == "tool" for each in messages):
@@ -131,7 +130,8 @@ class Writer:
             if message.get("tool_calls"):
                 message["tool_calls"] = [dict(call) for call in message["tool_calls"]]
                 for call in message["tool_calls"]:
-                    count, own = count + 1, call.get("id")
+                    count += 1
+                    own = call.get("id")
                     if not own or (self._needs_short_ids and not SHORT_ID.fullmatch(own)):
                         call["id"] = f"call{count:05}"
                     if own:
@@ -145,7 +145,7 @@ class Writer:
 
 
 def _with_results_from_user(messages: list[Message]) -> list[Message]:
-    """Results that follow each other share one turn, because some templates require the roles to alternate."""
+    """Give tool results to the user. Consecutive ones share a turn, because some templates need alternating roles."""
     written: list[Message] = []
     for turn, message in enumerate(messages):
         if message["role"] != "tool":
