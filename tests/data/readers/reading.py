@@ -1,11 +1,10 @@
-"""Writing sample files and reading them back, for the readers' tests."""
+"""Writing sample files and reading them back through a corpus, for the readers' tests."""
 
-import io
 import json
 from collections import Counter
+from unittest import mock
 
-from lm_lightning.data.readers import ReadOptions
-from lm_lightning.data.readers.files import read_span, split_file
+from lm_lightning.data import MixedStream, Source
 
 
 def write(path, content):
@@ -18,10 +17,19 @@ def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def passages(path, target=1 << 30, dropped=None, rules=2, **settings):
-    options, dropped = ReadOptions(rules=rules, **settings), Counter() if dropped is None else dropped
-    spans = split_file(path, options, target)
-    return [passage for start, stop, _ in spans for passage in read_span(path, start, stop, options, dropped)]
+def opened(path, **settings):
+    """The files of a corpus with this one source."""
+    return MixedStream([Source(str(path), **settings)], tokenizer="bytes").text.collections[0]
+
+
+def spans(path, part_bytes=1 << 30, **settings):
+    with mock.patch("lm_lightning.data.sources.local.PART_BYTES", part_bytes):
+        return opened(path, **settings).spans(str(path))
+
+
+def passages(path, part_bytes=1 << 30, dropped=None, **settings):
+    files, dropped = opened(path, **settings), Counter() if dropped is None else dropped
+    return [passage for span in spans(path, part_bytes, **settings) for passage in files.read(span, dropped)]
 
 
 def documents(path, *arguments, **settings):
@@ -33,18 +41,3 @@ def documents(path, *arguments, **settings):
         is_open = not last
     assert not is_open
     return texts
-
-
-class Remote(io.BytesIO):
-    """A file that gives short reads, counts the bytes read, and raises `failure` after `allowance` of them."""
-
-    def __init__(self, content, failure=None, allowance=0):
-        super().__init__(content)
-        self.failure, self.allowance, self.count = failure, allowance, 0
-
-    def read(self, size=-1):
-        data = super().read(min(size, 999))
-        self.count += len(data)
-        if self.failure and self.count > self.allowance:
-            raise self.failure
-        return data

@@ -5,11 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lm_lightning.data.readers import ReadOptions, read_stream
-from lm_lightning.data.readers.columnar import read_groups
-from lm_lightning.data.readers.files import split_file
+from lm_lightning.data import FineWeb, SourceUnavailable
 from lm_lightning.errors import UserError
-from tests.data.readers.reading import Remote, documents, write
+from tests.data.readers.reading import documents, spans, write
 
 TEXTS = [f"Text é {n} " * 9 for n in range(100)]
 NAMES = ["a.parquet", "stream.arrow", "file.feather"]
@@ -24,8 +22,13 @@ def save(path, table, rows=10):
     return path
 
 
-def read_remote(file, name):
-    return [passage.text for passage in read_stream(file, name, ReadOptions(), Counter())]
+def on_hub(hub, name, content):
+    hub.publish("me/mine", {name: content})
+    return FineWeb("me/mine", retry_seconds=0).text.collections[0]
+
+
+def texts_of(files, spans):
+    return [passage.text for span in spans for passage in files.read(span, Counter())]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -33,43 +36,45 @@ def read_remote(file, name):
 def test_every_type_of_text_column_gives_every_row_once(tmp_path, name, kind):
     column = pa.array([None, " \n", *TEXTS]).cast(kind)
     path = save(tmp_path / name, pa.table({"url": ["u"] * 102, "text": column, "score": [1] * 102}))
-    assert len(split_file(path, ReadOptions(), 1)) == 11
+    assert len(spans(path, 1)) == 11
     for target, settings in [(1, {}), (2500, {}), (1 << 30, {"score_column": "score", "min_score": 0})]:
         dropped = Counter()
         assert documents(path, target, dropped, **settings) == TEXTS
         assert dropped == {"no text": 2}
 
 
-def test_only_the_needed_columns_and_row_groups_are_fetched(tmp_path):
-    pages = [random.Random(n).randbytes(5000).hex() for n in range(100)]
+def test_only_the_needed_columns_and_row_groups_are_fetched(hub, tmp_path):
+    pages = [random.Random(n).randbytes(15_000).hex() for n in range(100)]
     table = pa.table({"text": pages, "rollout_results": [[{"text": text}] for text in TEXTS]})
-    file = Remote(save(tmp_path / "a.parquet", table).read_bytes())
-    passages = read_groups(file, "a.parquet", range(6, 8), ReadOptions(), Counter())
-    assert [passage.text for passage in passages] == TEXTS[60:80]
-    assert file.count < 100_000 < len(file.getvalue()) / 5
-    assert not file.closed
+    content = save(tmp_path / "a.parquet", table).read_bytes()
+    files = on_hub(hub, "a.parquet", content)
+    span = files.spans("a.parquet")[3]
+    assert texts_of(files, [span]) == TEXTS[60:80]
+    assert hub.sent < 100_000 < len(content) / 5
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("failure", [ConnectionResetError("cut"), OSError("cut"), RuntimeError("503")])
-def test_a_file_objects_own_errors_pass_unchanged(tmp_path, name, failure):
-    content = save(tmp_path / name, pa.table({"text": TEXTS})).read_bytes()
-    whole = Remote(content)
-    assert read_remote(whole, name) == TEXTS
-    for allowance in (0, whole.count // 2, whole.count - 1):
-        with pytest.raises(type(failure)) as caught:
-            read_remote(Remote(content, failure, allowance), name)
-        assert caught.value is failure
+def test_an_outage_is_not_taken_for_a_damaged_file(hub, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("lm_lightning.data.sources.hub_reading.BLOCK_BYTES", 30_000)
+    texts = [random.Random(n).randbytes(1000).hex() for n in range(100)]
+    files = on_hub(hub, name, save(tmp_path / name, pa.table({"text": texts})).read_bytes())
+    found = files.spans(name)
+    hub.outage = 503
+    with pytest.raises(SourceUnavailable):
+        texts_of(files, found)
+    hub.outage = None
+    assert texts_of(files, found) == texts
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_damaged_file_is_a_users_error_and_not_one_to_retry(tmp_path, name):
+def test_a_damaged_file_is_a_users_error_and_not_one_to_retry(hub, tmp_path, name):
     content = save(tmp_path / name, pa.table({"text": TEXTS})).read_bytes()
     for damaged in (content[:-100], content[:4] + b"\xfe" * 2000 + content[2004:], b"words"):
         with pytest.raises(UserError, match=f"{name} cannot be read as"):
             documents(write(tmp_path / name, damaged))
+        files = on_hub(hub, name, damaged)
         with pytest.raises(UserError, match=f"{name} cannot be read as"):
-            read_remote(Remote(damaged), name)
+            texts_of(files, files.spans(name))
 
 
 def test_bytes_that_are_not_utf8_are_refused(tmp_path):

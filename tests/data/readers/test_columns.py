@@ -1,4 +1,4 @@
-"""Templates, the questions that replace a doubtful guess, and chat turns, under version 2 of the rules."""
+"""Templates, the questions that replace a doubtful guess, and chat turns."""
 
 import csv
 import json
@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lm_lightning.data.readers import ReadOptions, read_rows
+from lm_lightning.data import LocalText
 from lm_lightning.errors import UserError
-from tests.data.readers.reading import documents, jsonl, write
+from tests.data.readers.reading import documents, jsonl, opened, write
 
 LONG = "A much longer text, which a guess must not leave unread. " * 5
 # The keys are in alphabetical order, because older versions of pyarrow sort them.
@@ -45,7 +45,7 @@ def test_a_template_joins_columns_in_every_format(tmp_path, kind):
     assert documents(path, template='{"x": "{reply|say|ask}"}') == ['{"x": "c\\n"}', '{"x": "d"}']
     with pytest.raises(UserError, match=r"has no column sya\. Set --data\.template to one of: Ask, say"):
         documents(path, template="{ask} {sya}")
-    assert [row["n"] for row in read_rows(path, ReadOptions(column="ask"))] == ["1", "2", "3"]
+    assert documents(path, column="n") == ["1", "2", "3"]
 
 
 def test_a_template_reaches_into_nested_values(tmp_path):
@@ -63,13 +63,16 @@ def test_a_template_reaches_into_nested_values(tmp_path):
 )
 def test_options_that_cannot_work_are_refused(options, message):
     with pytest.raises(UserError, match=message):
-        ReadOptions(**options)
+        LocalText(**options)
 
 
-def test_options_that_are_not_set_leave_the_released_cache_key_alone():
-    assert ReadOptions().identity == dict.fromkeys(["encoding", "column", "score_column", "min_score"])
-    assert ReadOptions(template="{a}").identity != ReadOptions(template="{b}").identity
-    assert ReadOptions(delimiter="").identity != ReadOptions().identity
+def test_the_options_keep_the_identity_that_checkpoints_hold(tmp_path):
+    def identity(**settings):
+        return opened(write(tmp_path / "a.txt", "words"), **settings).options.identity
+
+    assert identity() == dict.fromkeys(["encoding", "column", "score_column", "min_score"]) | {"rules": 2}
+    assert identity(template="{a}") == identity() | {"template": "{a}"}
+    assert identity(delimiter="") == identity() | {"delimiter": ""}
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
@@ -90,7 +93,6 @@ def test_a_guess_that_leaves_the_main_text_unread_asks_with_a_template_that_read
     suggested = str(caught.value).split("'")[1]
     assert suggested == template or kind == "parquet"  # a schema does not show which columns are filled together
     assert all(value in "".join(documents(path, template=suggested)) for row in rows for value in row.values())
-    assert len(documents(path, rules=1)) == 1
 
 
 def test_chat_rows_among_text_rows_are_asked_about_or_counted(tmp_path):
@@ -110,7 +112,6 @@ def test_addresses_are_not_text(tmp_path, kind):
     path = save(tmp_path, [{"url" if kind == "parquet" else "page": address}], kind)
     with pytest.raises(UserError, match=r"(?s)addresses or labels.*--data\.exclude"):
         documents(path)
-    assert documents(path, rules=1) == [address]
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
@@ -123,7 +124,6 @@ def test_the_system_prompt_the_reasoning_and_tool_calls_are_in_the_text(tmp_path
     path = save(tmp_path, [{"messages": turns, "system": "You garden.", "tools": [{"name": "open"}]}], kind)
     expected = f'You garden.\n[{{"name": "open"}}]\nWater it.\nBed 3 is dry.\n[{CALL_TEXT}]'
     assert documents(path, column=column) == [expected]
-    assert documents(path, column=column, rules=1) == ["Water it."]
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_lightning.data.readers import ReadOptions
-from lm_lightning.data.readers.files import read_span, split_file
 from lm_lightning.errors import UserError
-from tests.data.readers.reading import documents, jsonl, passages, write
+from tests.data.readers.reading import documents, jsonl, opened, passages, spans, write
 
 
 @given(
@@ -44,7 +42,7 @@ def test_cuts_leave_the_tokens_as_they_are(shared):
 def test_one_endless_line_comes_in_bounded_passages(tmp_path, unit):
     path = write(tmp_path / "a.txt", "x" + unit * 1_000_000)
     assert max(len(passage.text.encode()) for passage in passages(path)) <= 1 << 20
-    assert max(size for _, _, size in split_file(path, ReadOptions(), 300_000)) < 320_000
+    assert max(span.size for span in spans(path, 300_000)) < 320_000
     assert documents(path, 300_000) == [path.read_text("utf-8")]
 
 
@@ -53,9 +51,10 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
     line = {"a.csv": "1,{}\n", "a.json": '{{"text": "{}"}},\n'}.get(name, '{{"text": "{}"}}\n').format("word " * 2000)
     start, end = {"a.csv": ("id,text\n", ""), "a.json": ("[", "]")}.get(name, ("", ""))
     path = write(tmp_path / name, start + line * 4000 + end)
+    files, (span,) = opened(path), spans(path)
     tracemalloc.start()
     try:
-        size = sum(len(passage.text) for passage in read_span(path, 0, path.stat().st_size, ReadOptions(), Counter()))
+        size = sum(len(passage.text) for passage in files.read(span, Counter()))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -65,24 +64,24 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
 def test_any_span_can_be_read_alone_with_the_rule_from_the_top_of_the_file(tmp_path):
     rows = [{"text": f"text {n}", "content": "other"} for n in range(50)] + [{"content": "other"}] * 50
     path = write(tmp_path / "a.jsonl", jsonl(rows))
-    spans = split_file(path, ReadOptions(), 200)
-    assert len(spans) > 10
+    files, found = opened(path), spans(path, 200)
+    assert len(found) > 10
     dropped, read = Counter(), {}
-    for span in random.Random(0).sample(spans, len(spans)):
-        read[span] = list(read_span(path, *span[:2], ReadOptions(), dropped))
-    assert [passage.text for span in spans for passage in read[span]] == [f"text {n}" for n in range(50)]
+    for span in random.Random(0).sample(found, len(found)):
+        read[span] = list(files.read(span, dropped))
+    assert [passage.text for span in found for passage in read[span]] == [f"text {n}" for n in range(50)]
     assert dropped == {"no text": 50}
 
 
 def test_a_file_that_shrank_or_vanished_is_an_error(tmp_path):
     path = write(tmp_path / "a.txt", "many words")
-    start, stop, _ = split_file(path, ReadOptions(), 100)[0]
+    files, (span,) = opened(path), spans(path)
     write(path, "few")
     with pytest.raises(UserError, match="changed while"):
-        list(read_span(path, start, stop, ReadOptions(), Counter()))
+        list(files.read(span, Counter()))
     path.unlink()
-    with pytest.raises(UserError, match="cannot be read"):
-        list(read_span(path, start, stop, ReadOptions(), Counter()))
+    with pytest.raises(UserError, match="changed while"):
+        list(files.read(span, Counter()))
 
 
 def test_blank_prose_is_counted_and_a_minimum_score_is_not_ignored(tmp_path):

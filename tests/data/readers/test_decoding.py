@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 import zstandard
 
-from lm_lightning.data.readers import ReadOptions, read_stream
+from lm_lightning.data import FineWeb, LocalText, SourceUnavailable
 from lm_lightning.errors import UserError
-from tests.data.readers.reading import Remote, documents, jsonl, write
+from tests.data.readers.reading import documents, jsonl, write
 
 TEXTS = ["Café, “twice”\nover", "007", "NA", "你好 🌍"]
 CLEAN = {
@@ -94,20 +94,21 @@ def test_what_is_not_sound_text_is_refused_for_what_it_is(tmp_path, content, mes
 
 def test_an_unknown_encoding_is_refused():
     with pytest.raises(UserError, match="klingon is unknown"):
-        ReadOptions(encoding="klingon")
+        LocalText(encoding="klingon")
 
 
-@pytest.mark.parametrize("name", CLEAN)
 @pytest.mark.parametrize("suffix", PACKERS)
-def test_a_stream_gives_the_same_text_and_its_own_errors_pass_unchanged(name, suffix):
-    content, expected = PACKERS[suffix](CLEAN[name][0].encode()), CLEAN[name][1]
-    file = Remote(content)
-    assert [passage.text for passage in read_stream(file, name + suffix, ReadOptions(), Counter())] == expected
-    assert not file.closed
-    for failure in (ConnectionResetError("cut"), EOFError("cut")):
-        with pytest.raises(type(failure)) as caught:
-            list(read_stream(Remote(content, failure), name + suffix, ReadOptions(), Counter()))
-        assert caught.value is failure
+def test_a_file_on_the_hub_gives_the_same_text_and_an_outage_is_not_taken_for_damage(hub, suffix):
+    card = [{"config_name": "default", "data_files": "a.*"}]
+    hub.publish("me/mine", {name + suffix: PACKERS[suffix](CLEAN[name][0].encode()) for name in CLEAN}, card)
+    files = FineWeb("me/mine", retry_seconds=0).text.collections[0]
+    for name, (_, expected) in CLEAN.items():
+        (span,) = files.spans(name + suffix)
+        hub.outage = 503
+        with pytest.raises(SourceUnavailable):
+            list(files.read(span, Counter()))
+        hub.outage = None
+        assert [passage.text for passage in files.read(span, Counter())] == expected
 
 
 def test_real_books_read_as_python_reads_them(shared):

@@ -4,10 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_lightning.data.readers import ReadOptions
-from lm_lightning.data.readers.files import is_prose, split_file
 from lm_lightning.errors import UserError
-from tests.data.readers.reading import documents, passages, write
+from tests.data.readers.reading import documents, passages, spans, write
 
 STORIES = [f"A heron counted {n} fish.\nThen it slept.\n" for n in range(30)]
 
@@ -27,13 +25,12 @@ def test_documents_are_the_same_however_the_file_is_cut(tmp_path_factory, lines,
 
 
 @pytest.mark.parametrize("marker", ["<|endoftext|>", "<|end_of_text|>", "</s>"])
-def test_end_of_text_lines_split_plain_text_but_not_markup_or_stored_runs(tmp_path, marker):
+def test_end_of_text_lines_split_plain_text_but_not_markup(tmp_path, marker):
     content = f"{marker}\n".join(STORIES) + marker
     path = write(tmp_path / "a.txt", content)
     assert documents(path, 200) == documents(write(tmp_path / "a.gz", gzip.compress(content.encode()))) == STORIES
-    assert len(split_file(path, ReadOptions(rules=2), 200)) > 3
-    assert not is_prose(path, ReadOptions(rules=2)) and is_prose(path, ReadOptions(rules=1))
-    assert documents(path, 200, rules=1) == documents(write(tmp_path / "a.html", content)) == [content]
+    assert len(spans(path, 200)) > 3 and not spans(path)[0].prose
+    assert documents(write(tmp_path / "a.html", content)) == [content]
     assert documents(path, delimiter="no such line") == [content]
 
 

@@ -1,13 +1,12 @@
 import json
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_lightning.data.readers import ReadOptions, json_records
-from lm_lightning.data.readers.files import describe_columns, is_prose
 from lm_lightning.errors import UserError
-from tests.data.readers.reading import documents, jsonl, write
+from tests.data.readers.reading import documents, jsonl, opened, spans, write
 
 ROWS = [{"id": 1, "text": "a"}, {"id": 2, "text": "b"}]
 texts = st.lists(st.text(st.sampled_from('{}[]",\\\n\r é🌍\u2028a')).map("x".__add__), min_size=1)
@@ -21,11 +20,12 @@ def test_records_are_the_same_however_the_file_is_cut(tmp_path_factory, texts, i
 
 
 @given(texts, st.integers(1, 9))
-def test_an_array_is_parsed_alike_in_blocks_of_any_size(texts, size):
+def test_an_array_is_parsed_alike_in_blocks_of_any_size(tmp_path_factory, texts, size):
     rows = [{"text": text, "flags": [True, None, False]} for text in texts]
-    content = json.dumps(rows, indent=1)
-    blocks = (content[start : start + size] for start in range(0, len(content), size))
-    assert [record.row for record in json_records.read_json(blocks)] == rows
+    path = write(tmp_path_factory.getbasetemp() / "array.json", json.dumps(rows, indent=1))
+    with mock.patch("lm_lightning.data.readers.json_records.BLOCK", size):
+        found = documents(path, template="{text} {flags.0},{flags.1},{flags.2}")
+    assert found == [f"{text} true,,false" for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_an_array_is_parsed_alike_in_blocks_of_any_size(texts, size):
 )
 def test_a_json_dataset_is_read_in_any_usual_layout(tmp_path, value):
     path = write(tmp_path / "a.json", json.dumps(value, indent=2))
-    assert (is_prose(path, ReadOptions()), documents(path, 5)) == (False, ["a", "b"])
+    assert (spans(path)[0].prose, documents(path, 5)) == (False, ["a", "b"])
 
 
 @pytest.mark.parametrize(
@@ -57,11 +57,7 @@ def test_a_json_dataset_is_read_in_any_usual_layout(tmp_path, value):
 )
 def test_other_json_is_a_source_file(tmp_path, content):
     path = write(tmp_path / "a.json", content)
-    assert (is_prose(path, ReadOptions()), describe_columns(path, ReadOptions()), documents(path, 9)) == (
-        True,
-        None,
-        [content],
-    )
+    assert (spans(path)[0].prose, opened(path).columns(), documents(path, 9)) == (True, None, [content])
 
 
 def test_one_object_is_a_record_if_it_has_the_text_column(tmp_path):
@@ -114,12 +110,12 @@ def test_nesting_up_to_the_stated_limit_is_read(tmp_path):
     assert documents(write(tmp_path / "a.jsonl", '{"text": "a", "m": ' + "[" * 500 + "]" * 500 + "}")) == ["a"]
 
 
-def test_an_endless_record_is_refused_at_the_limit(monkeypatch):
-    monkeypatch.setattr(json_records, "MAX_RECORD", 1000)
-    blocks = iter(['{"text": "', *["a" * 100] * 50])
-    with pytest.raises(json_records.BrokenRecord, match="longer than the limit"):
-        list(json_records.read_json(blocks))
-    assert len(list(blocks)) == 40
+def test_an_endless_record_is_refused_at_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("lm_lightning.data.readers.json_records.BLOCK", 100)
+    monkeypatch.setattr("lm_lightning.data.readers.json_records.MAX_RECORD", 1000)
+    path = write(tmp_path / "a.jsonl", b'{"text": "' + b"a" * 50_000 + b"\xff")  # the last byte is never reached
+    with pytest.raises(UserError, match="line 1: the record is longer than the limit"):
+        documents(path)
 
 
 def test_real_files_read_as_the_json_module_reads_them(shared):
@@ -128,7 +124,7 @@ def test_real_files_read_as_the_json_module_reads_them(shared):
         assert documents(path, 300_000) == [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
     path = shared / "data/finetune/sharegpt_glaive.json"
     chats = [row["conversations"] for row in json.loads(path.read_bytes())]
-    assert documents(path, rules=1) == ["\n".join(turn["value"] for turn in chat) for chat in chats]
+    assert documents(path, template="{conversations}") == ["\n".join(turn["value"] for turn in chat) for chat in chats]
 
 
 def test_a_wrapped_list_is_not_lost_to_a_status_or_a_misspelt_column(tmp_path):

@@ -3,24 +3,25 @@ from pathlib import Path
 
 import pytest
 
-from lm_lightning.data import MixedStream, Source
-from lm_lightning.data.readers import split_of
-from lm_lightning.data.readers.listing import find_files
+from lm_lightning.data import FineWeb, LocalText
 from lm_lightning.errors import UserError
-from tests.data.readers.reading import documents, write
+from tests.data.readers.reading import documents, opened, write
 
 
 def make(root, names):
     for name in names.split():
-        write(root / name, "words")
+        write(root / name, f"The words of {name}")
 
 
-def listed(root, pattern="", rules=2):
+def listed(root, pattern=""):
     """The train, validation and test names, each joined by spaces, and the reasons by name."""
-    listing = find_files(str(root / pattern), rules)
-    splits = (listing.train, listing.validation, listing.test)
-    names = [" ".join(path.relative_to(root).as_posix() for path in paths) for paths in splits]
-    return *names, {path.relative_to(root).as_posix(): reason for path, reason in listing.passed_over}
+
+    def name(file):
+        return Path(file).relative_to(root).as_posix()
+
+    found = opened(root / pattern)
+    names = [" ".join(map(name, found.files[split])) for split in ("train", "validation", "test")]
+    return *names, {name(file): reason for file, reason in found.passed_over}
 
 
 def test_a_folder_is_read_in_a_fixed_order_and_what_is_passed_over_is_named(tmp_path):
@@ -60,7 +61,7 @@ def test_each_file_counts_once_through_links_and_a_held_out_name_wins(tmp_path, 
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
         ("corpus.train", "corpus.valid", "corpus.test"),
         ("poems_train.txt", "poems_val.txt", "poems_test.txt"),
-        ("corpus.jsonl prepare.py", "Validation.JSONL", "banking_test.csv"),
+        ("corpus.jsonl prepare.py", "Validation.JSONL", ""),
         ("a.py b.py c.py d.py train.txt", "dev.txt", ""),
         ("data/train-00000-of-00002.parquet", "data/validation-00000-of-00001.parquet", "data/test/0.parquet"),
         ("train/a.md train/test_scores.csv", "val/a.md", "test/a.md"),
@@ -75,20 +76,18 @@ def test_each_file_counts_once_through_links_and_a_held_out_name_wins(tmp_path, 
 )
 def test_splits_are_recognised_by_their_names_and_look_alikes_are_not(tmp_path, train, validation, test):
     make(tmp_path, f"{train} {validation} {test}")
-    found = listed(tmp_path, rules=1)
+    found = listed(tmp_path)
     assert [set(names.split()) for names in found[:3]] == [set(names.split()) for names in (train, validation, test)]
 
 
-def test_a_name_alone_gives_the_split_of_a_hub_file():
+def test_on_the_hub_any_mention_of_a_split_counts(hub):
     names = {
-        "sample/10BT/000_00000.parquet": "train",
-        "en/c4-validation.00000-of-00008.json.gz": "validation",
-        "wikitext-2-raw-v1/test-00000-of-00001.parquet": "test",
-        "default/test/0000.parquet": "test",
-        "tests/test_x.py": "train",
-        "test/a.py": "train",
+        "train": ["sample/10BT/000_00000.parquet"],
+        "validation": ["en/c4-validation.00000-of-00008.json.gz"],
+        "test": ["banking_test.csv", "main/test/0000.parquet", "wikitext-2-raw-v1/test-00000-of-00001.parquet"],
     }
-    assert {name: split_of(name) for name in names} == names
+    hub.publish("me/mine", {name: b"rows" for split in names.values() for name in split})
+    assert FineWeb("me/mine", config="default").text.collections[0].files == names
 
 
 def test_a_file_named_outright_is_for_training_whatever_its_name(tmp_path):
@@ -103,7 +102,7 @@ def test_a_glob_takes_what_it_spells_out_and_keeps_out_of_environments(tmp_path,
     assert listed(tmp_path, "*")[0] == "b.txt"
     assert listed(tmp_path, "*/y/*.log")[0] == "x/y/d.log"
     monkeypatch.chdir(tmp_path)
-    assert [str(path) for path in find_files("*.log").train] == ["a.log"]
+    assert opened("*.log").files["train"] == ["a.log"]
 
 
 def test_penn_treebank_is_read_by_words_and_only_once(tmp_path):
@@ -129,13 +128,13 @@ def test_a_saved_dataset_gives_its_rows_and_not_its_cached_copies(tmp_path):
     parts = {name: datasets.Dataset.from_dict({"text": texts}) for name, texts in splits.items()}
     datasets.DatasetDict(parts).save_to_disk(tmp_path, num_shards={"train": 2, "validation": 1})
     datasets.load_from_disk(tmp_path).map(lambda row: {"text": "copy"})
-    listing = find_files(str(tmp_path))
-    assert any(path.name.startswith("cache-") for path, _ in listing.passed_over)
-    assert {name: [text for path in getattr(listing, name) for text in documents(path)] for name in splits} == splits
-    assert find_files(str(tmp_path / "validation")).train == listing.validation
-    listing.train[0].unlink()
+    found = opened(tmp_path)
+    assert any(Path(file).name.startswith("cache-") for file, _ in found.passed_over)
+    assert {name: [text for file in found.files[name] for text in documents(file)] for name in splits} == splits
+    assert opened(tmp_path / "validation").files["train"] == found.files["validation"]
+    Path(found.files["train"][0]).unlink()
     with pytest.raises(UserError, match="is missing from its dataset"):
-        find_files(str(tmp_path))
+        opened(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +152,7 @@ def test_a_missing_or_empty_path_is_refused(tmp_path, monkeypatch, path, message
     write(tmp_path / "empty.txt", "")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=message):
-        find_files(path)
+        LocalText(path).check("fit")
 
 
 NOTES = "a.md dev/plan.md dev/log.jsonl eval/x.txt testing.txt dev.txt dev_blog_posts.jsonl blood_test_notes.csv"
@@ -188,10 +187,7 @@ def test_brackets_in_the_name_of_a_folder_are_not_a_pattern(tmp_path):
 @pytest.mark.parametrize("files", ["data_files: [{split: train, path: data/NAME/*}]", "data_dir: data/NAME"])
 def test_a_copy_of_a_hub_dataset_gives_one_config(tmp_path, files):
     def train(path, config=None):
-        found = (
-            MixedStream([Source(str(tmp_path / path), config=config)], tokenizer="bytes").collections[0].files["train"]
-        )
-        return [Path(file).parent.name for file in found]
+        return [Path(file).parent.name for file in opened(tmp_path / path, config=config).files["train"]]
 
     for name in ("main", "socratic", "raw"):
         (tmp_path / "data" / name).mkdir(parents=True)

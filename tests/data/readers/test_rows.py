@@ -1,22 +1,18 @@
-import pickle
 from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lm_lightning.data.readers import ReadOptions
-from lm_lightning.data.readers.files import describe_columns
-from lm_lightning.data.readers.rows import RowFilter, example_row
 from lm_lightning.errors import UserError
-from tests.data.readers.reading import documents, jsonl, write
+from tests.data.readers.reading import documents, jsonl, opened, write
 
 PARTS = [{"type": "text", "text": "a"}, {"type": "image", "text": None}, {"type": "text", "text": "b"}]
 SHAPES = [
     ({"url": "u", "content": "c", "text": "a"}, None, "text", "a"),
     ({"url": "u", " Text ": "a"}, None, " Text ", "a"),
     ({"content": "c", "code": "a"}, None, "code", "a"),
-    ({"code": 200, "message": "a"}, None, "message", "a"),
+    ({"code": 200, "message": "a b"}, None, "message", "a b"),
     ({"sentence": "a", "id": "i"}, None, "sentence", "a"),
     ({"answer": 2, "question": "a"}, None, "question + answer", "a\n2"),
     ({"question": "a", "id": "i"}, None, "question", "a"),
@@ -29,7 +25,7 @@ SHAPES = [
     ({"id": "i", "translation": {"de": "a", "en": "b"}}, None, "translation", "a\nb"),
     ({"conversations": [{"from": "x", "value": "a"}, {"from": "y", "value": "b"}]}, None, "conversations", "a\nb"),
     ({"id": "i", "messages": [{"role": "user", "content": PARTS}]}, None, "messages", "a\nb"),
-    ({"n": 1, "body": "a"}, None, "body", "a"),
+    ({"n": 1, "body": "a b"}, None, "body", "a b"),
     ({"text": "page", "rollout_results": [{"text": "a"}, {"text": "b"}]}, None, "rollout_results.0.text", "a"),
     ({"text": "page", "rollout_results": [{"text": "a"}, {"text": "b"}]}, "text", "text", "page"),
     ({"text": "t", "runs": [{"say": "a"}, {"say": "b"}]}, "Runs.1.say", "runs.1.say", "b"),
@@ -37,31 +33,26 @@ SHAPES = [
 ]
 
 
-def choose_rule(rows, column, where):
-    return RowFilter(rows, ReadOptions(column=column), where).rule
+def one_row(folder, row):
+    return write(folder / "a.jsonl", jsonl([row]))
 
 
 @pytest.mark.parametrize(("row", "column", "description", "text"), SHAPES, ids=[shape[2] for shape in SHAPES])
-def test_every_row_shape_gives_its_text_from_rows_schemas_and_files(tmp_path, row, column, description, text):
-    table = pa.Table.from_pylist([row])
-    rule = pickle.loads(pickle.dumps(choose_rule([row], column, "here")))
-    assert rule == choose_rule([example_row(table.schema)], column, "here")
-    assert (rule.description, rule.text({name: row[name] for name in rule.columns})) == (description, text)
-    pq.write_table(table, tmp_path / "a.parquet")
-    for path in (tmp_path / "a.parquet", write(tmp_path / "a.jsonl", jsonl([row]))):
-        assert documents(path, column=column, rules=1) == [text]
-        assert describe_columns(path, ReadOptions(column=column)) == description
+def test_every_row_shape_gives_its_text_from_rows_and_from_a_schema(tmp_path, row, column, description, text):
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    for path in (tmp_path / "a.parquet", one_row(tmp_path, row)):
+        assert documents(path, column=column) == [text]
+        assert opened(path, column=column).columns() == description
 
 
 @pytest.mark.parametrize("rewrites", [[], None, [{"text": ""}]])
-def test_a_missing_rewrite_never_falls_back_to_the_page(rewrites):
-    row = {"text": "page", "rollout_results": rewrites}
-    rule = choose_rule([row], None, "here")
-    assert (rule.columns, rule.text(row)) == (["rollout_results"], None)
+def test_a_missing_rewrite_never_falls_back_to_the_page(tmp_path, rewrites):
+    path = one_row(tmp_path, {"text": "page", "rollout_results": rewrites})
+    assert (opened(path).columns(), documents(path)) == ("rollout_results.0.text", [])
 
 
-def test_a_text_column_that_starts_empty_is_not_replaced_by_the_addresses():
-    assert choose_rule([{"text": None, "url": "u"}], None, "here").description == "text"
+def test_a_text_column_that_starts_empty_is_not_replaced_by_the_addresses(tmp_path):
+    assert opened(one_row(tmp_path, {"text": None, "url": "u"})).columns() == "text"
 
 
 @pytest.mark.parametrize(
@@ -74,16 +65,16 @@ def test_a_text_column_that_starts_empty_is_not_replaced_by_the_addresses():
         ("ids", "ids holds no text"),
     ],
 )
-def test_an_unclear_or_unknown_column_is_refused_with_the_choices(column, message):
+def test_an_unclear_or_unknown_column_is_refused_with_the_choices(tmp_path, column, message):
     row = {"ids": [1, 2], "title": "a", "story": "b", "meta": {"note": "c"}}
-    with pytest.raises(UserError, match=f"here.*{message}.*--data.column to one of: title, story, meta.note, ids.0"):
-        choose_rule([row], column, "here")
+    with pytest.raises(UserError, match=f"a.jsonl.*{message}.*--data.column to one of: title, story, meta.note, ids.0"):
+        documents(one_row(tmp_path, row), column=column)
 
 
 @pytest.mark.parametrize("turns", [["a", "b"], [{"role": "user", "content": "a"}]])
-def test_an_id_is_not_taken_for_the_text_beside_a_list_of_turns(turns):
+def test_an_id_is_not_taken_for_the_text_beside_a_list_of_turns(tmp_path, turns):
     with pytest.raises(UserError, match=r"several columns.*id, data\.0"):
-        choose_rule([{"id": "chat-0", "data": turns}], None, "here")
+        documents(one_row(tmp_path, {"id": "chat-0", "data": turns}))
 
 
 def test_rows_left_out_are_counted_by_reason_in_every_format(tmp_path):
