@@ -8,15 +8,16 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from lm_lightning import storage
 from lm_lightning.data.background import POLL_SECONDS, polling
-from lm_lightning.errors import UserError
+from lm_lightning.errors import explained
 
 if sys.platform != "win32":
     import fcntl
@@ -28,8 +29,8 @@ STREAMED, DOWNLOADS = "streamed", "downloads"
 LIMIT_SHARES = {STREAMED: 1.0, DOWNLOADS: 0.25}
 """The kinds of file that are evicted, each with its size limit as a share of `cache_gb`."""
 
+SMALL_FILE = 2**20  # hashing a smaller file is as quick as looking its digest up
 SETTLED_NS = 2 * 10**9
-SMALL_FILE = 2**20
 ABANDONED_SECONDS = 86400
 
 
@@ -76,21 +77,15 @@ class CacheFolder:
     def writing(self, kind: str, key: str) -> Iterator[Callable[[bytes], object]]:
         """Yield a function that appends to the file. The file appears complete, or not at all."""
         # The temporary name is unique because on some cluster filesystems a lock holds only within one node.
-        path, partial = self.path(kind, key), self.path("partial", uuid.uuid4().hex)
+        partial = self.path("partial", uuid.uuid4().hex)
         with self._explaining_errors():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.parent.mkdir(exist_ok=True)
-            if not (tag := self.path("CACHEDIR.TAG")).exists():  # keeps the cache out of backups and out of a corpus
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            tag = self.path("CACHEDIR.TAG")  # keeps the cache out of backups and out of a corpus
+            if not tag.exists():
                 tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
             self._delete_abandoned()
-            try:
-                with partial.open("wb") as file:
-                    yield file.write
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        with storage.replacing(self.path(kind, key), partial) as file:
+            yield file.write
 
     def recall(self, kind: str, key: str) -> Any:
         """Return a stored JSON value, or None if it is missing or damaged."""
@@ -115,7 +110,8 @@ class CacheFolder:
         with self.locked(DOWNLOADS, key):
             with suppress(OSError):
                 stored = path.read_bytes()
-                if _checksum(data := stored[4:]) == stored[:4]:
+                checksum, data = stored[:4], stored[4:]
+                if _checksum(data) == checksum:
                     _mark_used(path)
                     return data
             data = fetch()
@@ -131,7 +127,8 @@ class CacheFolder:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
-        size, *_, changed = now = stamp(path)
+        now = stamp(path)
+        size, changed = now[0], now[-1]
         if size < SMALL_FILE or time.time_ns() - changed < SETTLED_NS:  # two edits in one clock tick share a stamp
             return compute()
         return self.remember("digests", digest(str(path.absolute()), now), compute)
@@ -165,15 +162,9 @@ class CacheFolder:
                 if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
                     path.unlink()
 
-    @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to the cache in {self.folder} ({error.strerror or error}): "
-                "make room there, or pass another folder as --data.cache_dir"
-            ) from error
+    def _explaining_errors(self) -> AbstractContextManager[None]:
+        remedy = "make room there, or pass another folder as --data.cache_dir"
+        return explained(f"Cannot write to the cache in {self.folder} ({remedy})", OSError)
 
 
 def keep_while_open(file: IO[bytes]) -> None:

@@ -179,8 +179,6 @@ class _HubHandler(_Handler):
         allowed, self.extra_headers = hub.count_request("resolvers" if "/resolve/" in path else "api")
         if not allowed:
             return self.reply(429)
-        if path == "/api/datasets":
-            return self.send_json([{"id": name} for name in hub.main if query["search"][0] in name])
         match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         if not match or match[1] not in hub.main:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})

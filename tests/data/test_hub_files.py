@@ -202,7 +202,7 @@ def test_prepared_shards_are_those_built_on_demand_and_need_no_network(hub, tmp_
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"path": "HuggingFaceFW/fineweb-ed"}, f"nor a dataset on the Hub(.|\n)*Similar names: {FINEWEB}"),
+        ({"path": "HuggingFaceFW/fineweb-ed"}, "nor a dataset on the Hub: check the name"),
         ({"path": "wikitext"}, "Salesforce/wikitext"),
         ({"path": "Salesforce/wikitext"}, "several configs: .* wikitext-103-raw-v1, wikitext-2-raw-v1"),
         ({"config": "sample-1BT"}, "no config sample-1BT: .* default, sample-10BT"),

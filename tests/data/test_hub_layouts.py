@@ -2,18 +2,14 @@
 
 import gzip
 import io
-import json
 import pickle
 import random
 import threading
-import zipfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from huggingface_hub import constants
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -244,18 +240,3 @@ def test_a_run_on_all_folders_resumes_without_a_choice(hub, tmp_path):
 def test_splits_and_their_own_folders_need_no_choice(hub, names):
     hub.publish("me/plain", {f"{name}.parquet": parquet(rows(20)) for name in names})
     assert sum(map(len, FineWeb("me/plain", **SETTINGS).collections[0].files.values())) == 2
-
-
-@pytest.mark.parametrize("cache", ["empty", "stored"])
-def test_a_stream_that_release_0_1_started_resumes_with_the_same_windows(hub, tmp_path, monkeypatch, cache):
-    """The archive holds a dataset, and the cache, position and following windows of a run on it."""
-    with zipfile.ZipFile(Path(__file__).parents[1] / "formats/stream_v1.zip") as archive:
-        archive.extractall(tmp_path / "stored")
-        files = {name.removeprefix("dataset/"): archive.read(name) for name in archive.namelist() if "dataset/" in name}
-        run = json.loads(archive.read("run.json"))
-    hub.publish("me/stored", files)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", cache == "stored")
-    corpus = FineWeb("me/stored", cache_dir=str(tmp_path / cache / "cache"), **run["options"])
-    corpus.load_state_dict(run["state"])
-    assert [row[1:13] for row in windows(corpus, 50)] == run["window_starts"]
-    assert list(corpus.held_out_text()) == run["held_out"]

@@ -1,21 +1,8 @@
 """Find the files under a path, and read documents or conversations from them."""
 
-from lm_lightning.data.readers.base import Passage, ReadOptions
+from lm_lightning.data.readers.base import RECORDS, Passage, ReadOptions, format_of
 from lm_lightning.data.readers.builtin import builtin_text
-from lm_lightning.data.readers.decoding import open_text
-from lm_lightning.data.readers.files import read_rows, read_stream
-from lm_lightning.data.readers.formats import RECORDS, format_of
-from lm_lightning.data.readers.splits import split_of, splits_of
+from lm_lightning.data.readers.files import open_file
+from lm_lightning.data.readers.text import open_text
 
-__all__ = [
-    "RECORDS",
-    "Passage",
-    "ReadOptions",
-    "builtin_text",
-    "format_of",
-    "open_text",
-    "read_rows",
-    "read_stream",
-    "split_of",
-    "splits_of",
-]
+__all__ = ["RECORDS", "Passage", "ReadOptions", "builtin_text", "format_of", "open_file", "open_text"]

@@ -1,26 +1,65 @@
-"""The options that the readers take, and the values that they give."""
+"""The formats that the readers know, the options that they take, and the values that they give."""
 
+import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
 
 from lm_lightning.errors import UserError, require
 
+Format = Literal["text", "markup", "source", "json", "jsonl", "csv", "tsv", "parquet", "arrow"]
+
+_EXTENSIONS: dict[Format, str] = {
+    "text": "txt text raw tokens",
+    "markup": "md markdown mdx rst adoc org tex bib html htm xml srt vtt",
+    "source": "py pyi pyx toml yaml yml ini cfg conf sh bash zsh fish bat ps1 c h cc cpp cxx hpp cu cuh cs go rs zig "
+    "java kt scala swift m js mjs cjs jsx ts tsx vue svelte css scss rb php pl lua r jl hs ml ex exs erl clj lisp el "
+    "dart f90 asm s sql proto cmake mk gradle tf nix lean v",
+    "json": "json",
+    "jsonl": "jsonl ndjson jsonlines",
+    "csv": "csv",
+    "tsv": "tsv tab",
+    "parquet": "parquet pq",
+    "arrow": "arrow arrows feather",
+}
+_FORMATS = {extension: kind for kind, extensions in _EXTENSIONS.items() for extension in extensions.split()}
+_COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "xz": "xz"}
+RECORDS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow")
+
+BLOCK = 1 << 20  # how many characters are read at a time
 MAX_RECORD = 128_000_000  # characters
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD:,} characters"
 TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
 
+def compression_of(name: str | PurePath) -> str | None:
+    _, dot, suffix = str(name).rpartition(".")
+    return _COMPRESSIONS.get(suffix.strip().lower()) if dot else None
+
+
+def stem_and_extension(name: str | PurePath) -> tuple[str, str]:
+    """`A/Wiki.Valid.TXT.gz` gives `("wiki.valid", "txt")`."""
+    base = os.path.basename(name)  # noqa: PTH119 (much faster than pathlib, and called several times per file)
+    parts = [part.strip() for part in base.lower().split(".")]
+    if compression_of(base):
+        parts.pop()
+    return (".".join(parts[:-1]), parts[-1]) if len(parts) > 1 else (parts[0], "")
+
+
+def format_of(name: str | PurePath) -> Format | None:
+    return _FORMATS.get(stem_and_extension(name)[1])
+
+
 @dataclass(frozen=True)
 class ReadOptions:
-    """How files become text. `Source` describes the options. `rules` is the version of the reading rules."""
+    """How files become text. `Source` describes the options."""
 
     encoding: str | None = None
     column: str | None = None
     score_column: str | None = None
     min_score: float | None = None
-    rules: int = 1
     template: str | None = None
     delimiter: str | None = None
 
@@ -38,16 +77,14 @@ class ReadOptions:
 
     @property
     def identity(self) -> dict[str, object]:
-        """The options for cache keys and checkpoints. Unset newer options are omitted, to keep version 1's keys."""
-        newer = {"rules": 1, "template": None, "delimiter": None}
-        return {name: value for name, value in vars(self).items() if name not in newer or value != newer[name]}
+        """Checkpoints hold a digest of this dict, so a stored run resumes only if its keys stay as they are."""
+        always = dict.fromkeys(["encoding", "column", "score_column", "min_score"]) | {"rules": 2}
+        return always | {name: value for name, value in asdict(self).items() if value is not None}
 
     @property
     def named_columns(self) -> list[str]:
         """The columns that `column` or `template` names. Empty if the reader is to choose."""
-        if self.column:
-            return [self.column]
-        return [name for field in TEMPLATE_FIELD.findall(self.template or "") for name in field.split("|")]
+        return [self.column] if self.column else template_columns(self.template or "")
 
 
 class Passage(NamedTuple):
@@ -58,20 +95,28 @@ class Passage(NamedTuple):
     last: bool
 
 
+Row = Mapping[str, Any]
+
+
 class Record(NamedTuple):
     """A row of a JSON or CSV file, with the line that it starts on and its length in characters."""
 
-    row: Mapping[str, Any]
+    row: Row
     line: int
     size: int
 
 
-class BrokenRecord(Exception):
-    """A parser's error on one line. The caller, which knows the file's name, turns it into a UserError."""
+class BadRecord(ValueError):
+    """A record that cannot be read. The code that opened the file adds its name, and raises a `UserError`."""
 
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(line, problem)
-        self.line, self.problem = line, problem
+    def __init__(self, problem: str, line: int = 1) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+def template_columns(template: str) -> list[str]:
+    """`{a|b}: {c}` gives a, b and c."""
+    return [name for field in TEMPLATE_FIELD.findall(template) for name in field.split("|")]
 
 
 def unescape(text: str) -> str:

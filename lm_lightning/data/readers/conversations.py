@@ -13,9 +13,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from lm_lightning.data.readers.base import TEMPLATE_FIELD, ReadOptions, unescape
-from lm_lightning.data.readers.files import read_rows
-from lm_lightning.data.readers.formats import COLUMNAR, format_of
+from lm_lightning.data.readers.base import TEMPLATE_FIELD, ReadOptions, template_columns, unescape
+from lm_lightning.data.readers.files import open_file
 from lm_lightning.data.readers.messages import (
     LEARN_IF_FALSE,
     LEARN_IF_TRUE,
@@ -31,7 +30,7 @@ from lm_lightning.data.readers.messages import (
     with_numbers,
 )
 from lm_lightning.data.readers.rows import RowRule, plain
-from lm_lightning.errors import UserError, printable, require
+from lm_lightning.errors import UserError, first_few, printable, require
 from lm_lightning.tokenization.chat import Conversation, Message, Unfit
 
 DIALOGUES = ("messages", "conversations", "conversation")
@@ -61,9 +60,9 @@ class ColumnUse:
 
     def describe(self) -> str:
         """One line for the run's header."""
-        line = f"columns read: {_listed(sorted(self.read))}"
+        line = f"columns read: {first_few(sorted(self.read), 20)}"
         ignored = sorted(self.ignored - self.read)
-        return f"{line}; not read: {_listed(ignored)}" if ignored else line
+        return f"{line}; not read: {first_few(ignored, 20)}" if ignored else line
 
 
 def read_conversations(
@@ -79,24 +78,18 @@ def read_conversations(
 
     `name` is the file's name in errors. The names of its columns are added to `use`.
     """
-    # The names help the reader to find the header of a table, and the records of a JSON object.
-    expected = [each for column in columns if column for each in _names_in(column)] or DIALOGUES + PROMPTS + RESPONSES
-    records = read_rows(path, ReadOptions(encoding, rules=2, template="{" + "|".join(expected) + "}"))
-    if format_of(path) in COLUMNAR:
-        records = ({key: _without_nulls(value) for key, value in record.items()} for record in records)
-    rows = (_Row(record, columns, needs_response) for record in records)
-    sample = list(islice(rows, SAMPLE_ROWS))
-    require(sample, f"{name} has no rows: fill it, or leave it out")
-    _require_clear(sample, name, "--data." if needs_response else "--")
-    for row in chain(sample, rows):
-        if use is not None:
-            use.read |= row.fields.read
-            use.ignored |= row.unread.keys()
-        yield row.result
-
-
-class _NoColumns(Unfit):
-    pass
+    expected = [each for column in columns if column for each in template_columns(column) or [column]]
+    with open_file(str(path), ReadOptions(encoding)) as file:
+        records = file.rows(expected or [*DIALOGUES, *PROMPTS, *RESPONSES])
+        rows = (_Row(record, columns, needs_response) for record in records)
+        sample = list(islice(rows, SAMPLE_ROWS))
+        require(sample, f"{name} has no rows: fill it, or leave it out")
+        _require_clear(sample, name, "--data." if needs_response else "--")
+        for row in chain(sample, rows):
+            if use is not None:
+                use.read |= row.fields.read
+                use.ignored |= row.unread.keys()
+            yield row.result
 
 
 class _Row:
@@ -105,6 +98,7 @@ class _Row:
     Attributes:
         result: The conversation, or the reason why there is none.
         prompt, response: The columns that were chosen, or "".
+        has_columns: False if the record lacks the columns for a prompt and a response.
         lost: The unread columns that are a part of the prompt or of the response, to judge by their names.
         doubtful: Those, and the unread columns that might be.
     """
@@ -112,6 +106,7 @@ class _Row:
     def __init__(self, record: Mapping[str, Any], columns: Columns, needs_response: bool) -> None:
         self.fields, self.columns, self.needs_response = Fields(record), columns, needs_response
         self.prompt = self.response = ""
+        self.has_columns = True
         self.lost: list[str] = []
         self.doubtful: list[str] = []
         self._unread_in_messages: dict[str, Any] = {}
@@ -135,7 +130,7 @@ class _Row:
             if system.strip():
                 messages.insert(0, {"role": "system", "content": system})
         self._examine_unread(messages)
-        expect(not self.lost, f"{_listed(self.lost)} would not be read")
+        expect(not self.lost, f"{first_few(self.lost)} would not be read")
         self.fields.require_no_media()
         if self.needs_response:
             self._require_good()
@@ -162,7 +157,8 @@ class _Row:
         has_response = self.response or is_dialogue or is_answered or not self.needs_response
         if not (self.prompt or is_whole) or not has_response:
             self._examine_unread(prompt)
-            raise _NoColumns("no messages, and no prompt with its response")
+            self.has_columns = False
+            raise Unfit("no messages, and no prompt with its response")
         repeats_prompt = is_whole and all(message in response for message in prompt)
         messages = response if repeats_prompt else prompt + response
         expect(any(each["content"].strip() for each in messages if each["role"] != "assistant"), "no prompt")
@@ -186,7 +182,8 @@ class _Row:
     def _take(self, *names: str) -> Any:
         found = self.fields.find(*map(plain, names))
         if not found:
-            raise _NoColumns(f"no column {names[0]}")
+            self.has_columns = False
+            raise Unfit(f"no column {names[0]}")
         return self.fields.take(found)
 
     def _text_or_turns(self, value: Any, column: str, role: str) -> list[Message]:
@@ -266,17 +263,17 @@ def _require_clear(sample: list[_Row], name: str, prefix: str) -> None:
     if pair:
         good = next((column for column in pair if "chosen" in column), "NAME")
         raise UserError(
-            f"{name} holds preference pairs ({_listed(pair)}), and fine-tuning learns one answer. "
+            f"{name} holds preference pairs ({first_few(pair)}), and fine-tuning learns one answer. "
             f"Name the column to learn, as in {response_flag} {good}"
         )
-    if all(isinstance(row.result, _NoColumns) for row in sample):
-        names = _listed(list(dict.fromkeys(column for row in sample for column in row.fields.values)))
+    if not any(row.has_columns for row in sample):
+        names = first_few(dict.fromkeys(column for row in sample for column in row.fields.values), 20)
         raise UserError(
             f"{name} has {sample[0].result}. Its columns are {names}: choose with {prompt_flag} and {response_flag}"
         )
     if unread:
         row = next(row for row in sample if unread[0] in row.doubtful)
-        problem = f"{name}: reading only {_listed(sorted(row.fields.read))} would ignore {_listed(unread)}."
+        problem = f"{name}: reading only {first_few(sorted(row.fields.read))} would ignore {first_few(unread)}."
         raise UserError(printable(f"{problem}\n{_remedies(row, unread, prompt_flag, response_flag)}"))
 
 
@@ -341,19 +338,3 @@ def _repeats(name: str, value: Any, messages: list[Message]) -> bool:
         return True
     paragraphs = (paragraph for each in messages for paragraph in each["content"].split("\n\n"))
     return name == "text" and all(squeezed(paragraph) in own for paragraph in paragraphs)
-
-
-def _names_in(column: str) -> list[str]:
-    return [name for names in TEMPLATE_FIELD.findall(column) for name in names.split("|")] or [column]
-
-
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(" ".join(name.split())[:40] for name in names[:20])
-    return printable(f"{shown} and {len(names) - 20} more" if len(names) > 20 else shown)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object all the fields that any object in its column has."""
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

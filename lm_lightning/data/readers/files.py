@@ -2,224 +2,198 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TextIO
 
-from lm_lightning.data.readers import columnar, cuts, decoding
-from lm_lightning.data.readers.base import BrokenRecord, Passage, ReadOptions, Record
-from lm_lightning.data.readers.formats import COLUMNAR, RECORDS, format_of
+from lm_lightning.data.readers import text as texts
+from lm_lightning.data.readers.base import (
+    BLOCK,
+    RECORDS,
+    BadRecord,
+    Passage,
+    ReadOptions,
+    Record,
+    Row,
+    compression_of,
+    format_of,
+)
+from lm_lightning.data.readers.columnar import Arrow, ColumnarFile, Parquet
 from lm_lightning.data.readers.json_records import read_json, read_json_file
-from lm_lightning.data.readers.rows import NO_TEXT, BadValue, Row, RowFilter
+from lm_lightning.data.readers.rows import NO_TEXT, RowFilter
 from lm_lightning.data.readers.tables import read_table
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import UserError
 
 _SAMPLE_ROWS = 1000
-_SAMPLE_SIZE = 1 << 20  # characters
 _COMPRESSION_RATIO = 3  # typical of text
 _FEW_DOCUMENTS = 10
-_MARKER_LINE = re.compile(rf"\n({cuts.END_OF_TEXT})\n")
+_MARKER_LINE = re.compile(rf"\n({texts.END_OF_TEXT})\n")
 
 
-class _Content(NamedTuple):
-    """How a file is read. A JSON or CSV file has `records`, and a `rows` filter if there are any. Prose has `text`."""
+class _Layout(NamedTuple):
+    """What the top of a file shows. JSON or CSV has `records`, and a `row_filter` unless there are none."""
 
-    text: Iterator[str]
-    head: str = ""  # the first block of `text`
-    delimiter: re.Pattern[str] | None = None
     records: Iterator[Record] | None = None
-    rows: RowFilter | None = None
+    row_filter: RowFilter | None = None
+    head: str = ""  # the first block of a file without records
+    delimiter: re.Pattern[str] | None = None
 
 
-def is_prose(path: str | Path, options: ReadOptions) -> bool:
-    """True for running text, and False for records or for many documents between delimiters."""
-    kind = format_of(path)
-    if kind != "json" and (kind in RECORDS or options.rules < 2):
-        return kind not in RECORDS
-    content = _inspect(path, options)
-    documents = len(content.delimiter.findall(content.head)) if content.delimiter else 0
-    return content.records is None and documents < _FEW_DOCUMENTS
+class TextFile:
+    """An open file of prose, source code, JSON or CSV. Its spans count bytes."""
 
+    def __init__(self, text: TextIO, name: str, options: ReadOptions) -> None:
+        self.text, self.name, self.options = text, name, options
+        self.format = format_of(name)
+        self.may_have_markers = self.format in ("text", None)  # in markup or code, `</s>` does not end a document
 
-def describe_columns(path: str | Path, options: ReadOptions) -> str | None:
-    """The columns that the text comes from, such as `question + answer`. None if the file has no rows."""
-    if format_of(path) in COLUMNAR:
-        with columnar.open_table(Path(path), str(path)) as table:
-            return columnar.row_filter(table, options, str(path)).rule.description
-    rows = _inspect(path, options).rows
-    return rows.rule.description if rows else None
+    def is_prose(self) -> bool:
+        """True for running text, and False for records or for many documents between delimiters."""
+        if self.format in RECORDS and self.format != "json":
+            return False
+        layout = self._layout(Counter())
+        if layout.delimiter:
+            first_mib = layout.head.encode()[:BLOCK].decode(errors="ignore")
+            return len(layout.delimiter.findall(first_mib)) < _FEW_DOCUMENTS
+        return layout.records is None
 
+    def columns(self) -> str | None:
+        """The columns that the text comes from, such as `question + answer`. None if the file has no rows."""
+        row_filter = self._layout(Counter()).row_filter
+        return row_filter.rule.description if row_filter else None
 
-def marker_in(path: str | Path, options: ReadOptions) -> str | None:
-    """Find an end-of-text token near the top of a plain text file that will be read as ordinary text."""
-    if not _may_have_markers(str(path), options):
-        return None
-    content = _inspect(path, options)
-    marker = re.search(cuts.END_OF_TEXT, content.delimiter.sub("", content.head) if content.delimiter else content.head)
-    return marker[0] if marker else None
+    def stray_marker(self) -> str | None:
+        """An end-of-text token near the top of the file that will be read as ordinary text."""
+        if not self.may_have_markers:
+            return None
+        _, _, head, delimiter = self._layout(Counter())
+        marker = re.search(texts.END_OF_TEXT, delimiter.sub("", head) if delimiter else head)
+        return marker[0] if marker else None
 
-
-def split_file(path: str | Path, options: ReadOptions, target_bytes: int) -> list[tuple[int, int, int]]:
-    """Cut a file into spans of about `target_bytes`. Returns each span's start, stop and estimated bytes of text.
-
-    Starts and stops count row groups in Parquet and Arrow, and bytes elsewhere.
-    """
-    if format_of(path) in COLUMNAR:
-        with columnar.open_table(Path(path), str(path)) as table:
-            columns = columnar.row_filter(table, options, str(path)).rule.columns
-            return columnar.pack_groups(list(table.sizes(columns)), target_bytes)
-    with _opened(path) as file:
-        size, head = Path(path).stat().st_size, file.read(decoding.BLOCK)
-        if decoding.decompressor(head):
-            return [(0, size, size * _COMPRESSION_RATIO)]
-        offsets = [0, size]
-        if size > target_bytes and format_of(path) not in ("csv", "tsv"):
-            codec, mark = decoding.codec_of(head, str(path), options.encoding)
-            content = _inspect(path, options)
-            if content.records is None:
-                cut = partial(cuts.cut_documents, content.delimiter) if content.delimiter else cuts.cut_prose
-                offsets = cuts.byte_cuts(file, size, codec, target_bytes + mark, cut)
-            elif head[mark : mark + 256].decode(codec, "ignore").lstrip().startswith("{"):
-                offsets = cuts.byte_cuts(file, size, codec, target_bytes + mark, cuts.cut_records)
-    return [(start, stop, stop - start) for start, stop in pairwise(offsets)]
-
-
-def read_span(path: Path, start: int, stop: int, options: ReadOptions, dropped: Counter[str]) -> Iterator[Passage]:
-    """The text of a span from `split_file`. Rows that are left out are counted in `dropped`, by reason."""
-    name = str(path)
-    if format_of(path) in COLUMNAR:
-        yield from filter(None, columnar.read_groups(path, name, range(start, stop), options, dropped))
-        return
-    with _opened(path) as file:
+    def cut(self, target_bytes: int) -> list[tuple[int, int, int]]:
+        """Cut a local file into spans of about `target_bytes`: each one's start, stop and estimated bytes of text."""
+        path = Path(self.name)
         size = path.stat().st_size
-        require(stop <= size, f"{name} changed while it was being read: run the command again")
-        if (start, stop) == (0, size):
-            yield from read_stream(file, name, options, dropped)
+        if compression_of(path):
+            return [(0, size, size * _COMPRESSION_RATIO)]
+        if size <= target_bytes or self.format in ("csv", "tsv"):
+            return [(0, size, size)]
+        layout = self._layout(Counter())
+        self.text.seek(0)
+        if layout.records is None:
+            find_cut = partial(texts.cut_documents, layout.delimiter) if layout.delimiter else texts.cut_prose
+        elif self.text.read(256).lstrip().startswith("{"):
+            find_cut = texts.cut_records
+        else:  # one JSON array
+            return [(0, size, size)]
+        offsets = texts.byte_cuts(path, self.options.encoding, target_bytes, find_cut)
+        return [(start, stop, stop - start) for start, stop in pairwise(offsets)]
+
+    def read(self, dropped: Counter[str]) -> Iterator[Passage]:
+        """The text of the whole file. Rows that are left out are counted in `dropped`, by reason."""
+        layout = self._layout(dropped)
+        if layout.records is not None:
+            return _row_texts(layout.records, layout.row_filter, dropped)
+        self.text.seek(0)
+        return self._running_text(self.text, layout.delimiter, True, True, dropped)
+
+    def read_span(self, span: range, dropped: Counter[str]) -> Iterator[Passage]:
+        """The text of a span from `cut`."""
+        size = Path(self.name).stat().st_size
+        if len(span) == size:
+            yield from self.read(dropped)
             return
-        codec, mark = decoding.codec_of(file.read(decoding.BLOCK), name, options.encoding)
+        layout = self._layout(Counter())  # the top of the file decides how it is read, so that all its spans agree
+        try:
+            with texts.open_text(self.name, self.options.encoding, span=span) as text:
+                if layout.records is not None:
+                    yield from _row_texts(read_json(text), layout.row_filter, dropped)
+                else:
+                    yield from self._running_text(text, layout.delimiter, span.start == 0, span.stop == size, dropped)
+        except BadRecord as error:
+            if span.start:  # the parser counted lines from the start of the span
+                with texts.open_text(self.name, self.options.encoding, span=range(span.start)) as before:
+                    error.line += sum(block.count("\n") for block in texts.blocks(before))
+            raise
 
-        def text(start: int, stop: int) -> Iterator[str]:
-            start = file.seek(max(start, mark))
-            blocks = (file.read(min(decoding.BLOCK, stop - at)) for at in range(start, stop, decoding.BLOCK))
-            return decoding.decode(blocks, codec, name, start)
-
-        # The top of the file decides how it is read, so that all of its spans agree.
-        content = _inspect(path, options)._replace(text=text(start, stop))
-        if content.records is not None:
-            content = content._replace(records=read_json(content.text))
-        with _naming_lines(name, lambda: sum(block.count("\n") for block in text(0, start))):
-            yield from _passages(content, start == 0, stop == size, name, options, dropped)
-
-
-def read_stream(file: BinaryIO, name: str, options: ReadOptions, dropped: Counter[str]) -> Iterator[Passage]:
-    """The text of a whole file, in the format that `name` implies.
-
-    The file is read lazily and left open. Its own exceptions pass through unchanged.
-    """
-    if format_of(name) in COLUMNAR:
-        yield from filter(None, columnar.read_groups(file, name, columnar.ALL_GROUPS, options, dropped))
-        return
-    with _naming_lines(name):
-        yield from _passages(_content(file, name, options, dropped), True, True, name, options, dropped)
-
-
-def read_rows(path: str | Path, options: ReadOptions) -> Iterator[Row]:
-    """The rows of a JSON, CSV, Parquet or Arrow file, with all their columns. Numbers in text files are `Numeral`s."""
-    if format_of(path) in COLUMNAR:
-        yield from columnar.read_rows(Path(path))
-        return
-    with _opened(path) as file, _naming_lines(str(path)):
-        records = _records(file, str(path), options, Counter())
-        if records is None and format_of(path) == "json":  # it cannot be source code here
-            records = read_json(decoding.read_text(file, str(path), options.encoding))
+    def rows(self, expected: list[str]) -> Iterator[Row]:
+        """The rows with all their columns. The `expected` names help to find a header, or the records in an object."""
+        records = self._records(expected, Counter())
+        if records is None and self.format == "json":
+            self.text.seek(0)
+            records = read_json(self.text)
         if records is None:
-            raise UserError(f"{path} has no rows: give a JSON Lines, JSON, CSV, Parquet or Arrow file")
-        yield from (record.row for record in records)
+            raise UserError(f"{self.name} has no rows: give a JSON Lines, JSON, CSV, Parquet or Arrow file")
+        return (record.row for record in records)
+
+    def _records(self, expected: list[str], dropped: Counter[str]) -> Iterator[Record] | None:
+        self.text.seek(0)
+        if self.format == "json":
+            return read_json_file(self.text, expected)
+        if self.format == "jsonl":
+            return read_json(self.text)
+        if self.format in ("csv", "tsv"):
+            return read_table(self.text, "," if self.format == "csv" else "\t", expected, dropped)
+        return None
+
+    def _layout(self, dropped: Counter[str]) -> _Layout:
+        records = self._records(self.options.named_columns, dropped)
+        if records is None:
+            self.text.seek(0)
+            head, pattern = self.text.read(BLOCK), texts.delimiter_pattern(self.options.delimiter)
+            is_delimited = self.options.delimiter is not None or (self.may_have_markers and pattern.search(head))
+            return _Layout(head=head, delimiter=pattern if is_delimited else None)
+        sample, size = [], 0
+        for record in records:
+            sample.append(record)
+            size += record.size
+            if len(sample) == _SAMPLE_ROWS or size >= BLOCK:
+                break
+        row_filter = RowFilter([record.row for record in sample], self.options, self.name) if sample else None
+        return _Layout(chain(sample, records), row_filter)
+
+    def _running_text(
+        self, text: TextIO, delimiter: re.Pattern[str] | None, first: bool, last: bool, dropped: Counter[str]
+    ) -> Iterator[Passage]:
+        name = self.name
+        if self.options.min_score is not None:
+            raise UserError(f"{name} is plain text and has no scores: leave it out, or drop min_score")
+        if delimiter:
+            yield from texts.documents(text, delimiter)
+            return
+        for passage in texts.passages(texts.blocks(text), first, last):
+            if self.may_have_markers and (marker := _MARKER_LINE.search(passage.text)):
+                raise UserError(f"{name} has a line {marker[1]}: pass --data.delimiter '{marker[1]}' to split it there")
+            if passage.first and passage.last and not passage.text.strip():
+                dropped[NO_TEXT] += 1
+            else:
+                yield passage
 
 
-def _records(file: BinaryIO, name: str, options: ReadOptions, dropped: Counter[str]) -> Iterator[Record] | None:
-    """A file's records, or None if it is not a file of records."""
-    read = partial(decoding.read_text, file, name, options.encoding)
-    match format_of(name):
-        case "json":
-            return read_json_file(read, options.named_columns)
-        case "jsonl":
-            return read_json(read())
-        case "csv" | "tsv" as kind:
-            return read_table(read(), "," if kind == "csv" else "\t", options.named_columns, dropped)
-    return None
-
-
-def _content(file: BinaryIO, name: str, options: ReadOptions, dropped: Counter[str]) -> _Content:
-    """Read the top of a file, and decide from it how the file becomes documents."""
-    records, text = _records(file, name, options, dropped), decoding.read_text(file, name, options.encoding)
-    if records is None:
-        head, pattern = next(text, ""), cuts.delimiter_pattern(options.delimiter)
-        is_delimited = options.delimiter is not None or (_may_have_markers(name, options) and pattern.search(head))
-        return _Content(chain([head], text), head, pattern if is_delimited else None)
-    sample: list[Record] = []
-    size = 0
-    while len(sample) < _SAMPLE_ROWS and size < _SAMPLE_SIZE and (record := next(records, None)):
-        sample.append(record)
-        size += record.size
-    rows = RowFilter([record.row for record in sample], options, name) if sample else None
-    return _Content(text, records=chain(sample, records), rows=rows)
-
-
-def _inspect(path: str | Path, options: ReadOptions) -> _Content:
-    """As `_content`, but the file is closed again, so that its text and records cannot be read."""
-    with _opened(path) as file, _naming_lines(str(path)):
-        return _content(file, str(path), options, Counter())
-
-
-def _may_have_markers(name: str, options: ReadOptions) -> bool:
-    """Lines such as `<|endoftext|>` separate documents in plain text, but not in markup or code."""
-    return options.rules >= 2 and format_of(name) in ("text", None)
-
-
-def _passages(
-    content: _Content, first: bool, last: bool, name: str, options: ReadOptions, dropped: Counter[str]
-) -> Iterator[Passage]:
-    if content.records is not None:
-        for record in content.records:
-            try:
-                text = content.rows and content.rows.text(record.row, dropped)
-            except BadValue as error:
-                raise BrokenRecord(record.line, str(error)) from None
-            if text:
-                yield Passage(text, True, True)
-        return
-    require(options.min_score is None, f"{name} is plain text and has no scores: leave it out, or drop min_score")
-    if content.delimiter:
-        yield from cuts.documents(content.text, content.delimiter)
-        return
-    for passage in cuts.passages(content.text, first, last):
-        if _may_have_markers(name, options) and (marker := _MARKER_LINE.search(passage.text)):
-            raise UserError(f"{name} has a line {marker[1]}: pass --data.delimiter '{marker[1]}' to split it there")
-        if passage.first and passage.last and not passage.text.strip():
-            dropped[NO_TEXT] += 1
-        else:
-            yield passage
+def _row_texts(records: Iterator[Record], row_filter: RowFilter | None, dropped: Counter[str]) -> Iterator[Passage]:
+    for record in records:
+        try:
+            text = row_filter and row_filter.text(record.row, dropped)
+        except BadRecord as error:
+            error.line = record.line
+            raise
+        if text:
+            yield Passage(text, True, True)
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[BinaryIO]:
+def open_file(name: str, options: ReadOptions, remote: BinaryIO | None = None) -> Iterator[TextFile | ColumnarFile]:
+    """Open a file in the format that its name implies. `remote` is the file, if it is not on this machine."""
+    if format_of(name) in ("parquet", "arrow"):
+        kind = Parquet if format_of(name) == "parquet" else Arrow
+        with kind.open(name, options, remote) as table:
+            yield table
+        return
     try:
-        with Path(path).open("rb") as file:
-            yield file
-    except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}): check the file and its permissions") from None
-
-
-@contextmanager
-def _naming_lines(name: str, lines_before: Callable[[], int] = int) -> Iterator[None]:
-    """Add the file and line to a parser's error. `lines_before` is slow, so it is called only after an error."""
-    try:
-        yield
-    except BrokenRecord as error:
-        raise UserError(
-            f"{name}, line {lines_before() + error.line}: {error.problem}. Fix that line, or leave the file out"
-        ) from None
+        with texts.open_text(name, options.encoding, remote=remote) as text:
+            yield TextFile(text, name, options)
+    except BadRecord as error:
+        raise UserError(f"{name}, line {error.line}: {error}. Fix that line, or leave the file out") from None

@@ -6,10 +6,10 @@ The standard decoder is used on a sliding window. A decoder for single lines wou
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
-from lm_lightning.data.readers.base import MAX_RECORD, TOO_LONG, BrokenRecord, Record
+from lm_lightning.data.readers.base import BLOCK, MAX_RECORD, TOO_LONG, BadRecord, Record
 from lm_lightning.data.readers.rows import Numeral, conventional_rule, plain
 
 _DECODER = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral)
@@ -24,10 +24,12 @@ _LOOKS_LIKE_DATA = re.compile(
 
 
 class _Scanner:
-    """Parses consecutive JSON values from blocks of text. It holds little more than the current value in memory."""
+    """Parses consecutive JSON values from a file. It holds little more than the current value in memory."""
 
-    def __init__(self, blocks: Iterator[str]) -> None:
-        self.blocks, self.text, self.at, self.line = blocks, "", 0, 1
+    def __init__(self, file: TextIO) -> None:
+        self.file = file
+        self.text, self.at = "", 0  # a window on the file, and the position in it
+        self.line = 1
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
@@ -51,21 +53,23 @@ class _Scanner:
                 unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if unfinished and self._read_more():
                     continue
-                raise BrokenRecord(self.line, self._explain(error)) from None
+                raise BadRecord(self._explain(error), self.line) from None
             except RecursionError:
-                raise BrokenRecord(self.line, "the record is nested too deeply (many hundreds of levels)") from None
+                raise BadRecord("the record is nested too deeply (many hundreds of levels)", self.line) from None
             line, size = self.line, end - self.at
             if size > MAX_RECORD:
-                raise BrokenRecord(line, TOO_LONG)
+                raise BadRecord(TOO_LONG, line)
             self._advance(end)
             return value, line, size
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         if self.text.startswith(_NOT_JSON, error.pos):
             return "JSON cannot have a comment or a code fence"
+        reason = error.msg.removesuffix(" at").removesuffix(" starting")
         further = self.text.count("\n", self.at, error.pos)
-        place = f", {further} line{'s' * (further > 1)} further on" if further else ""
-        return f"the record is not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}{place})"
+        if further:
+            reason += f", on line {further + 1} of the record"
+        return f"the record is not valid JSON ({reason})"
 
     def _advance(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
@@ -73,55 +77,62 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         """Double the unread text, so that the retries on a long value take linear time in all."""
-        parts = [self.text[self.at :]]
-        size = held = len(parts[0])
-        if held > MAX_RECORD:
-            raise BrokenRecord(self.line, TOO_LONG)
-        while size <= min(2 * held, MAX_RECORD) and (block := next(self.blocks, None)):
-            parts.append(block)
-            size += len(block)
-        if size > held:
-            self.text, self.at = "".join(parts), 0
-        return size > held
+        unread = self.text[self.at :]
+        if len(unread) > MAX_RECORD:
+            raise BadRecord(TOO_LONG, self.line)
+        more = self.file.read(max(BLOCK, min(len(unread), MAX_RECORD - len(unread))))
+        if more:
+            self.text, self.at = unread + more, 0
+        return bool(more)
 
 
-def read_json(blocks: Iterator[str]) -> Iterator[Record]:
+def read_json(file: TextIO) -> Iterator[Record]:
     """The records in an array, or in a sequence of values. A record may span lines."""
-    scanner = _Scanner(blocks)
+    scanner = _Scanner(file)
     if not scanner.take("["):
         while scanner.peek():
             yield _record(*scanner.value())
         return
     while not scanner.take("]"):
         if not scanner.peek():
-            raise BrokenRecord(scanner.line, "the file ends before its array is closed, so it may be cut short")
+            raise BadRecord("the file ends before its array is closed, so it may be cut short", scanner.line)
         yield _record(*scanner.value())
         if not scanner.take(",") and scanner.peek() not in ("]", ""):
-            raise BrokenRecord(scanner.line, "a comma is missing before this record")
+            raise BadRecord("a comma is missing before this record", scanner.line)
     if scanner.peek():
-        raise BrokenRecord(
-            scanner.line, "more follows the array: a file must hold one array, or one object on each line"
-        )
+        problem = "more follows the array: a file must hold one array, or one object on each line"
+        raise BadRecord(problem, scanner.line)
 
 
-def read_json_file(read: Callable[[], Iterator[str]], columns: list[str]) -> Iterator[Record] | None:
-    """The records of a `.json` file, or None for a source file such as `package.json`. `read` starts at the top."""
-    scanner = _Scanner(read())
+def read_json_file(file: TextIO, columns: list[str]) -> Iterator[Record] | None:
+    """The records of a `.json` file, or None for a source file such as `package.json`."""
+
+    def rewound() -> TextIO:
+        file.seek(0)
+        return file
+
+    def looks_like_data() -> bool:
+        return bool(_LOOKS_LIKE_DATA.search(rewound().read(BLOCK)))
+
+    scanner = _Scanner(file)
     if scanner.take("["):
         is_data = scanner.peek() in ("{", '"', "]") or (scanner.take("[") and scanner.peek() == "{")
-        is_data = is_data or (scanner.peek() in ("/", "#") and bool(_LOOKS_LIKE_DATA.search(next(read(), ""))))
-        return read_json(read()) if is_data else None
+        is_data = is_data or (scanner.peek() in ("/", "#") and looks_like_data())
+        return read_json(rewound()) if is_data else None
     try:
         value, line, size = scanner.value()
-    except BrokenRecord as error:
+    except BadRecord as error:
         # A settings file may have comments, and is read as source code. A file that looks like data is an error.
-        if error.problem == TOO_LONG or _LOOKS_LIKE_DATA.search(next(read(), "")):
+        if str(error) == TOO_LONG or looks_like_data():
             raise
         return None
     if not isinstance(value, dict):
         return None
-    if scanner.peek() == "{" or ((rows := _rows_within(value, columns)) and scanner.peek()):
-        return read_json(read())  # either more records follow, or stray text that `read_json` will report
+    if scanner.peek() == "{":
+        return read_json(rewound())  # JSON Lines, under the extension .json
+    rows = _rows_within(value, columns)
+    if rows and scanner.peek():
+        return read_json(rewound())  # this reports the stray text that follows the object
     return (_record(row, line, size // len(rows)) for row in rows) if rows else None
 
 
@@ -155,7 +166,7 @@ def _rows_within(whole: dict[str, Any], columns: list[str]) -> list[Any]:
     if 2 * len(str(lists)) < len(str(values)):  # the lists are a minor part, such as a tokenizer's added tokens
         return values if have_text(values) else []
     if len(lists) > 1:
-        raise BrokenRecord(1, f"there are several lists of records ({', '.join(lists)}), which need a file each")
+        raise BadRecord(f"there are several lists of records ({', '.join(lists)}), which need a file each")
     return next(iter(lists.values()), [])
 
 
@@ -165,7 +176,7 @@ def _require_one_record(whole: dict[str, Any], lists: dict[str, list[Any]]) -> N
         for key in lists.keys() - rule.columns:
             inner = conventional_rule(lists[key][:100])
             if inner and 20 * len(rule.text(whole) or "") < sum(len(inner.text(row) or "") for row in lists[key]):
-                raise BrokenRecord(1, f"the text may be {rule.description} or the records in {key}: set --data.column")
+                raise BadRecord(f"the text may be {rule.description} or the records in {key}: set --data.column")
 
 
 def _are_rows(values: list[Any]) -> bool:
@@ -179,4 +190,4 @@ def _record(value: Any, line: int, size: int) -> Record:
         return Record({"text": value}, line, size)
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
         return Record({"messages": value}, line, size)
-    raise BrokenRecord(line, 'a record must be an object, such as {"text": ...}, or a string')
+    raise BadRecord('a record must be an object, such as {"text": ...}, or a string', line)

@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from lm_lightning.data.readers.formats import RECORDS, format_of, stem_and_extension
+from lm_lightning.data.readers.base import RECORDS, format_of, stem_and_extension
 from lm_lightning.data.readers.splits import Split, mentioned
 from lm_lightning.errors import UserError, require
 
 _PAPERWORK = re.compile(r"readme|licen[cs]e|copying|citation|notice|changelog")
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
 
 def saved_files(folder: Path) -> set[str] | None:
@@ -100,12 +100,12 @@ def _files_of(config: dict[str, Any], folder: Path, root: Path, names: list[str]
             yield from ((name, split) for name in names if fnmatchcase(paths[name], pattern))
 
 
-def dataset_extras(splits: dict[Path, Split], root: Path, rules: int) -> dict[Path, str]:
+def dataset_extras(splits: dict[Path, Split], root: Path) -> dict[Path, str]:
     """If the files form a dataset, return those that describe or repeat it, each with the reason to leave it out."""
     extras = {}
     for path in splits:
         paperwork = format_of(path) not in RECORDS and _PAPERWORK.fullmatch(stem_and_extension(path)[0])
-        if paperwork or path.name in _METADATA or _is_loading_script(path, root, rules):
+        if paperwork or path.name in METADATA or _is_loading_script(path, root):
             extras[path] = "about the dataset"
         elif path.name.startswith("ptb.char.") and path.with_name(path.name.replace(".char", "")) in splits:
             extras[path] = "Penn Treebank again, spelled letter by letter"
@@ -114,11 +114,8 @@ def dataset_extras(splits: dict[Path, Split], root: Path, rules: int) -> dict[Pa
     return extras if kinds and kinds <= ({*RECORDS, "text", None} if has_splits else set(RECORDS)) else {}
 
 
-def _is_loading_script(path: Path, root: Path, rules: int) -> bool:
-    """Version 1 expects the folder's name. Version 2 looks at the content, so that the folder can be renamed."""
-    if path.parent != root or path.suffix != ".py":
-        return False
-    return b"BasedBuilder)" in path.read_bytes() if rules >= 2 else path.stem == root.resolve().name
+def _is_loading_script(path: Path, root: Path) -> bool:
+    return path.parent == root and path.suffix == ".py" and b"BasedBuilder)" in path.read_bytes()
 
 
 def _card_configs(readme: Path) -> list[dict[str, Any]]:

@@ -6,16 +6,20 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 
-from lm_lightning.data.readers.decoding import decompressor, is_utf8
-from lm_lightning.data.readers.formats import format_of, stem_and_extension
+from lm_lightning.data.readers.base import compression_of, format_of, stem_and_extension
 from lm_lightning.data.readers.layouts import card_splits, dataset_extras, outside_config, saved_files
-from lm_lightning.data.readers.splits import Split, only_mentioned, splits_of
-from lm_lightning.errors import UserError, require
+from lm_lightning.data.readers.splits import SPLITS, Split, only_mentioned, splits_of
+from lm_lightning.data.readers.text import HEAD, is_utf8
+from lm_lightning.errors import UserError, explained, require
 
 _TOOL_FOLDERS = re.compile(r"node_modules|site-packages|__pycache__|__MACOSX|venv|.*\.(egg|dist)-info")
 _TOOL_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+
+Pattern = tuple[str, ...]
+"""The components of a glob that are still to be matched. The empty pattern matches all that is below a folder."""
 
 
 @dataclass
@@ -23,27 +27,23 @@ class Listing:
     """The files of each split under `root`, in a fixed order. No file is listed twice."""
 
     root: Path
-    train: list[Path] = field(default_factory=list)
-    validation: list[Path] = field(default_factory=list)
-    test: list[Path] = field(default_factory=list)
+    files: dict[str, list[Path]] = field(default_factory=lambda: {split: [] for split in SPLITS})
     passed_over: list[tuple[Path, str]] = field(default_factory=list)
 
 
-def find_files(path: str, rules: int = 1, config: str | None = None) -> Listing:
+def find_files(path: str, config: str | None = None) -> Listing:
     """The files of a folder or a glob, by split. A single file is for training, whatever its name.
 
     A folder that is a copy of a Hub dataset gives only one of its card's configs.
     """
     require(str(path).strip(), "the data path is empty: give a file, a folder or a glob")
     root = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft.txt)
-    try:
+    with explained(f"{path} cannot be read", OSError):
         if root.is_file():
             require(root.stat().st_size, f"{path} is empty: give a file with text in it")
-            return Listing(root.parent, train=[root])
-        listing = _search(root, rules, config)
-    except OSError as error:
-        raise UserError(f"{error.filename} cannot be read ({error.strerror}): check it and its permissions") from None
-    if not (listing.train or listing.validation or listing.test):
+            return Listing(root.parent, {"train": [root], "validation": [], "test": []})
+        listing = _search(root, config)
+    if not any(listing.files.values()):
         reasons = Counter(reason for _, reason in listing.passed_over).most_common(3)
         passed = f" (passed over: {'; '.join(f'{count} {reason}' for reason, count in reasons)})" if reasons else ""
         raise UserError(f"{path} has no files to read{passed}: give text, JSON Lines, CSV, Parquet or Arrow files")
@@ -56,31 +56,31 @@ def literal_root(pattern: Path) -> Path:
     return next(path for path in paths if not glob.has_magic(str(path)) or os.path.exists(path))  # noqa: PTH110
 
 
-def _search(root: Path, rules: int, config: str | None) -> Listing:
+def _search(root: Path, config: str | None) -> Listing:
     wanted, is_folder = "", root.is_dir()
     if is_folder:
-        found = list(_walk(root, frozenset()))
+        found = list(_walk(root, {()}, frozenset()))
     else:
         require(not root.exists(), f"{root} is a pipe or a device, which cannot be read twice: save it to a file")
         require(glob.has_magic(str(root)), f"{root} does not exist: give a file, a folder or a glob")
         pattern, wanted = root, stem_and_extension(root)[1]
         root = literal_root(pattern)
-        found = list(_matches(root, pattern))
+        found = list(_walk(root, {pattern.relative_to(root).parts}, frozenset()))
         require(found, f"no file matches {pattern}: check the pattern (** reaches into folders)")
     reasons = {path: reason or _file_reason(path, wanted) for path, reason in found}
     names = {path.relative_to(root).as_posix(): path for path, reason in reasons.items() if not reason}
-    by_name = dict(zip(names, splits_of(list(names), rules), strict=True)) | card_splits(root, list(names))
+    by_name = dict(zip(names, splits_of(list(names), strict=True), strict=True)) | card_splits(root, list(names))
     splits = {names[name]: split for name, split in by_name.items()}
     if is_folder:
         reasons |= {names[name]: reason for name, reason in outside_config(root, by_name, config).items()}
-    reasons |= dataset_extras(splits, root, rules)
+    reasons |= dataset_extras(splits, root)
     reasons |= _repeats({path: split for path, split in splits.items() if not reasons[path]})
     listing = Listing(root)
     for path, reason in reasons.items():
         if reason:
             listing.passed_over.append((path, reason))
         else:
-            getattr(listing, splits[path]).append(path)
+            listing.files[splits[path]].append(path)
     return listing
 
 
@@ -94,47 +94,43 @@ def _repeats(splits: dict[Path, Split]) -> Iterator[tuple[Path, str]]:
             yield path, f"the same file as {first}"
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[tuple[Path, str | None]]:
-    """Yield a folder's entries depth first in order of name, each with the reason to skip it or None."""
+def _walk(folder: Path, patterns: set[Pattern], above: frozenset[Path]) -> Iterator[tuple[Path, str | None]]:
+    """Yield the entries that match any pattern, depth first in order of name, each with the reason to skip it or None.
+
+    A hidden name, or a folder of tools, is skipped unless a pattern asks for it.
+    """
     above |= {folder.resolve()}
-    saved = saved_files(folder)
+    saved = saved_files(folder) if patterns & {(), ("**",)} else None
+    asked_for = {component for pattern in patterns for component in pattern}
     for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if path.name.startswith("."):
+        rests = {rest for pattern in patterns for rest in _after(path.name, pattern)}
+        is_folder = bool(rests) and path.is_dir()
+        if not is_folder and () not in rests:
+            continue
+        if path.name.startswith(".") and not any(each[0] == "." and fnmatch(path.name, each) for each in asked_for):
             yield path, "hidden"
         elif saved is not None and path.name not in saved:
             yield path, "not part of the saved dataset"
-        elif not path.is_dir():
+        elif not is_folder:
             yield path, None
-        elif reason := _folder_reason(path, above):
+        elif path.resolve() in above:
+            yield path, "a link to a folder above it"
+        elif path.name not in asked_for and (reason := _folder_reason(path)):
             yield path, reason
         else:
-            yield from _walk(path, above)
+            yield from _walk(path, rests, above)
 
 
-def _matches(root: Path, pattern: Path) -> Iterator[tuple[Path, str | None]]:
-    """Like `_walk`, for a glob. Wildcards do not enter the folders that `_walk` skips."""
-    parts = pattern.relative_to(root).parts
-
-    def expand(path: Path, rest: tuple[str, ...], above: frozenset[Path]) -> Iterator[tuple[Path, str | None]]:
-        if not path.is_dir():
-            yield from [] if rest else [(path, None)]
-        elif path != root and path.name not in parts and (reason := _folder_reason(path, above)):
-            yield path, reason
-        elif rest in ((), ("**",)):
-            yield from _walk(path, above)
-        else:
-            deep = rest[0] == "**"
-            if deep:
-                yield from expand(path, rest[1:], above)
-            for name in glob.glob("*/" if deep else rest[0], root_dir=path):  # noqa: PTH207 (leaves hidden names out)
-                yield from expand(path / name, rest if deep else rest[1:], above | {path.resolve()})
-
-    return iter(sorted(dict(expand(root, parts, frozenset())).items(), key=lambda item: item[0].parts))
+def _after(name: str, pattern: Pattern) -> list[Pattern]:
+    """What may remain of a pattern once it has matched one name. `**` may match this name and more, or no name."""
+    if not pattern:
+        return [()]
+    if pattern[0] == "**":
+        return [pattern, *_after(name, pattern[1:])]
+    return [pattern[1:]] if fnmatch(name, pattern[0]) else []
 
 
-def _folder_reason(folder: Path, above: frozenset[Path]) -> str | None:
-    if folder.resolve() in above:
-        return "a link to a folder above it"
+def _folder_reason(folder: Path) -> str | None:
     if _TOOL_FOLDERS.fullmatch(folder.name) or any((folder / marker).exists() for marker in _TOOL_MARKERS):
         return "an environment or cache folder"
     if (folder / "config.yaml").exists() and any((folder / name).exists() for name in ("checkpoints", "metrics.csv")):
@@ -155,5 +151,5 @@ def _file_reason(path: Path, wanted: str) -> str | None:
     if extension and not is_numbered_or_split:
         return f"unknown type .{extension}"
     with path.open("rb") as file:
-        head = file.read(4096)
-    return None if decompressor(head) or (is_utf8(head, whole=False) and b"\0" not in head) else "not text"
+        head = file.read(HEAD)
+    return None if compression_of(path) or (is_utf8(head) and b"\0" not in head) else "not text"

@@ -9,12 +9,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-import pyarrow as pa
+from lm_lightning.data.readers.base import TEMPLATE_FIELD, BadRecord, ReadOptions, Row, unescape
+from lm_lightning.errors import UserError, first_few
 
-from lm_lightning.data.readers.base import TEMPLATE_FIELD, ReadOptions, unescape
-from lm_lightning.errors import UserError
-
-Row = Mapping[str, Any]
 Keys = tuple[str, ...]  # the path to a value: a column, then field names and list indices
 
 NO_TEXT = "no text"
@@ -40,17 +37,12 @@ class Numeral(str):
     """A number as the file spells it, so that `007` and `1.50` are not reformatted."""
 
 
-class BadValue(Exception):
-    """A value that cannot be used. The caller adds the file and the line or row."""
-
-
 @dataclass(frozen=True)
 class RowRule:
     """The values that make up a row's text. They fill `template`, or else are joined by newlines."""
 
     paths: tuple[Keys, ...]
     template: str | None = None
-    whole_turns: bool = False  # include the reasoning and tool calls of chat turns
 
     @property
     def description(self) -> str:
@@ -74,7 +66,7 @@ class RowRule:
         return next(filter(None, (self._value(row, keys) for keys in paths)), "")
 
     def _value(self, row: Row, keys: Keys) -> str:
-        text = _value_text(_follow(row, keys), keys[-1], self.whole_turns)
+        text = _value_text(_follow(row, keys), keys[-1])
         return text if text and not text.isspace() else ""
 
 
@@ -82,7 +74,7 @@ class RowFilter:
     """Gives the text of each row of a file, and counts the rows that it leaves out.
 
     Args:
-        sample: The file's first rows, or the `example_row` of its schema.
+        sample: The file's first rows, or an example row made from its schema.
         options: The user's choice of columns, and the minimum score.
         where: The file's name, for errors.
         sizes: The bytes in each column, if `sample` is not real text.
@@ -93,10 +85,10 @@ class RowFilter:
     ) -> None:
         self.rule = _choose_rule(sample, options, where)
         self.columns = self.rule.columns
-        self.guessed = options.rules >= 2 and not options.named_columns and _REWRITES not in map(plain, self.columns)
+        self.guessed = not options.named_columns and _REWRITES not in map(plain, self.columns)
         is_pair = self.guessed and len(self.rule.paths) > 1
         is_dialogue = is_pair or plain(self.rule.description) in ("messages", "conversations")
-        self.has_preamble = options.rules >= 2 and options.template is None and is_dialogue
+        self.has_preamble = options.template is None and is_dialogue
         if self.has_preamble:
             self.columns = _preamble_columns(_names(sample), self.rule) + self.columns
         if self.guessed:
@@ -118,15 +110,14 @@ class RowFilter:
             return None
         if self.has_preamble:
             values = (row[name] for name in _preamble_columns(row, self.rule))
-            preamble = (_value_text(value, "", True) or _as_json(value) for value in values)
+            preamble = (_value_text(value, "") or _as_json(value) for value in values)
             text = "\n".join([*(each for each in preamble if each not in ("", "[]")), text])
         if not text.isascii():
             try:
                 text.encode()
             except UnicodeEncodeError as error:
-                raise BadValue(
-                    f"the text holds the lone surrogate {text[error.start]!a}, half of a character"
-                ) from None
+                surrogate = ascii(text[error.start])
+                raise BadRecord(f"the text holds the lone surrogate {surrogate}, half of a character") from None
         return text
 
     def _why_no_text(self, row: Row) -> str:
@@ -143,15 +134,14 @@ class RowFilter:
         try:
             return float(_DECIMAL_COMMA.sub(".", value) if isinstance(value, str) else value)
         except (TypeError, ValueError):
-            raise BadValue(f"{'.'.join(self.score_keys)} is {value!r:.40}, not a number such as 2.5") from None
+            raise BadRecord(f"{'.'.join(self.score_keys)} is {value!r:.40}, not a number such as 2.5") from None
 
 
 def _choose_rule(rows: Sequence[Row], options: ReadOptions, where: str) -> RowRule:
-    whole_turns = options.rules >= 2
     if options.template is not None:
         fields = TEMPLATE_FIELD.findall(options.template)
         paths = [keys for field in fields for keys in _locate(rows, field.split("|"), where, "--data.template")]
-        return RowRule(tuple(dict.fromkeys(paths)), unescape(options.template), whole_turns)
+        return RowRule(tuple(dict.fromkeys(paths)), unescape(options.template))
     column = options.column
     if column is None and any(_key(row, _REWRITES) for row in rows):
         column = f"{_REWRITES}.0.text"
@@ -159,18 +149,18 @@ def _choose_rule(rows: Sequence[Row], options: ReadOptions, where: str) -> RowRu
         keys = _locate(rows, [column], where, "--data.column")[0]
         if not _may_hold_text(rows, keys, numbers=True):
             raise UserError(f"{where}: {column} holds no text. {_choices(rows, '--data.column')}")
-        return RowRule((keys,), None, whole_turns)
+        return RowRule((keys,))
     if rule := conventional_rule(rows):
-        return RowRule(rule.paths, None, whole_turns)
+        return rule
     names = [name for name in _names(rows) if any(_is_words(row.get(name)) for row in rows)]
     nested = (item for row in rows for item in row.items() if isinstance(item[1], list | Mapping))
     # A lone string column beside nested text is probably an id.
     if len(names) != 1 or any(_value_text(value, name) for name, value in nested):
         problem = "several columns could be the text" if names else "no column holds plain text"
-    elif options.rules >= 2 and not any(_prose_length(names[0], row.get(names[0])) for row in rows):
+    elif not any(_prose_length(names[0], row.get(names[0])) for row in rows):
         problem = f"{names[0]:.60} seems to hold addresses or labels, not text"
     else:
-        return RowRule(((names[0],),), None, whole_turns)
+        return RowRule(((names[0],),))
     raise UserError(f"{where}: {problem}. {_choices(rows, '--data.column')}")
 
 
@@ -190,7 +180,7 @@ def _require_main_text(rows: Sequence[Row], read: list[str], sizes: Mapping[str,
     names = _names(rows)
     others = [name for name in names if name not in read]
     lengths = {name: sum(_prose_length(name, row.get(name)) for row in rows) for name in others}
-    read_length = sum(len(_value_text(row.get(name), name, True) or "") for row in rows for name in read)
+    read_length = sum(len(_value_text(row.get(name), name) or "") for row in rows for name in read)
     if sizes is not None:
         lengths = {name: sizes.get(name, 0) for name in others if lengths[name]}
         read_length = sum(sizes.get(name, 0) for name in read)
@@ -213,7 +203,7 @@ def _prose_length(name: str, value: Any) -> int:
     if _ADDRESS.fullmatch(plain(name)) or _is_number(value) or not isinstance(value, str | list | Mapping):
         return 0
     try:
-        text = (_value_text(value, name, True) or "").strip()
+        text = (_value_text(value, name) or "").strip()
     except UnicodeDecodeError:
         return 0
     has_words = not text.isascii() or " " in text or (not isinstance(value, str) and "\n" in text)
@@ -222,25 +212,6 @@ def _prose_length(name: str, value: Any) -> int:
 
 def _preamble_columns(row: Row, rule: RowRule) -> list[str]:
     return [key for name in _PREAMBLE if (key := _key(row, name)) and key not in rule.columns]
-
-
-def example_row(fields: pa.Schema | pa.StructType) -> dict[str, Any]:
-    """A row with a value of the right type in each field, so that a schema goes through the same rules as real rows."""
-
-    def example(kind: pa.DataType) -> Any:
-        if pa.types.is_dictionary(kind):
-            return example(kind.value_type)
-        if pa.types.is_struct(kind):
-            return example_row(kind)
-        if pa.types.is_map(kind):
-            return {}
-        if hasattr(kind, "value_type"):
-            return [example(kind.value_type)]
-        if pa.types.is_null(kind):
-            return None
-        return "some text" if "string" in str(kind) else b"text" if "binary" in str(kind) else 0
-
-    return {field.name: example(field.type) for field in fields}
 
 
 def plain(name: str) -> str:
@@ -310,7 +281,7 @@ def _choices(rows: Sequence[Row], flag: str) -> str:
     found.sort(key=lambda leaf: not leaf[1])  # text first
     names = [" ".join(name.split())[:60] for name in dict.fromkeys(name for name, _ in found)]
     return (
-        f"Set {flag} to one of: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}\n"
+        f"Set {flag} to one of: {first_few(names, 30)}\n"
         r"--data.template '{a}\n{b}' joins columns, '{a|b}' reads whichever a row has, and --data.exclude skips a file"
     )
 
@@ -329,7 +300,7 @@ def _may_hold_text(rows: Sequence[Row], keys: Keys, numbers: bool) -> bool:
     return not values or any(_value_text(value, keys[-1]) for value in values if numbers or not _is_number(value))
 
 
-def _value_text(value: Any, name: str, whole_turns: bool = False, depth: int = 0) -> str | None:
+def _value_text(value: Any, name: str, depth: int = 0) -> str | None:
     """The text of a string, or of the translations, chat turns or message parts in a nested value."""
     if isinstance(value, str):
         return str(value)
@@ -338,25 +309,32 @@ def _value_text(value: Any, name: str, whole_turns: bool = False, depth: int = 0
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, list):
-        parts = (_value_text(item, "", whole_turns, depth + 1) for item in value if not _is_number(item))
+        parts = (_value_text(item, "", depth + 1) for item in value if not _is_number(item))
         return "\n".join(filter(None, parts))
     if not isinstance(value, Mapping):
         return str(value).lower() if isinstance(value, bool) else str(value)
-    fields = ("content", "value", "text", "translation")
-    field = next((field for field in fields if _follow(value, (field,)) is not None), None)
-    if field is None and plain(name) == "translation":
-        return _value_text(list(value.values()), "", whole_turns, depth)
-    content = _follow(value, (field,)) if field else None
-    text = _value_text(content, field or "", whole_turns, depth + 1)
-    if not whole_turns:
-        return text
+    for field in ("content", "value", "text", "translation"):
+        if _follow(value, (field,)) is not None:
+            return _turn_text(value, field, depth)
+    if plain(name) == "translation":
+        return _value_text(list(value.values()), "", depth)
+    return _turn_text(value, "", depth)
+
+
+def _turn_text(turn: Row, field: str, depth: int) -> str:
+    """A chat turn as running text: its reasoning, the content in `field`, and its tool calls.
+
+    Unlike `messages.read_message`, this needs no role and refuses nothing, as it also reads objects that are not turns.
+    """
+    content = _follow(turn, (field,)) if field else None
+    text = _value_text(content, field, depth + 1)
     if not text and isinstance(content, Mapping):  # a tool's result
         text = _as_json(content)
-    if value.get("type") in ("tool_use", "tool_call", "function_call", "function_call_output"):
-        text = _as_json(value)
-    thoughts = [value.get(field) for field in ("reasoning_content", "reasoning", "thinking")]
-    calls = [_as_json(value.get(field)) for field in ("tool_calls", "function_call")]
-    return "\n".join(str(each) for each in [*thoughts, text, value.get("refusal"), *calls] if _is_words(each))
+    if turn.get("type") in ("tool_use", "tool_call", "function_call", "function_call_output"):
+        text = _as_json(turn)
+    thoughts = [turn.get(name) for name in ("reasoning_content", "reasoning", "thinking")]
+    calls = [_as_json(turn.get(name)) for name in ("tool_calls", "function_call")]
+    return "\n".join(str(each) for each in [*thoughts, text, turn.get("refusal"), *calls] if _is_words(each))
 
 
 def _as_json(value: Any, depth: int = 0) -> str:
@@ -364,7 +342,7 @@ def _as_json(value: Any, depth: int = 0) -> str:
     if not depth and not (value and isinstance(value, str | list | Mapping)):
         return ""
     if depth > 100:
-        raise BadValue("a tool call is nested more than 100 levels deep")
+        raise BadRecord("a tool call is nested more than 100 levels deep")
     if isinstance(value, Mapping):
         items = (f"{_as_json(key, 1)}: {_as_json(item, depth + 1)}" for key, item in value.items() if item is not None)
         return "{" + ", ".join(items) + "}"

@@ -1,8 +1,8 @@
 """Decide from a file's name whether it is for training, validation or testing.
 
 Both mistakes are costly: training on a test set flatters a model, and holding out `blood_test_notes.csv` loses text.
-Version 1 of the rules accepts a loose mention of a split, as datasets on the Hub need. Version 2 is stricter, for
-folders of a user's own files.
+So names are judged strictly in a user's own folders. On the Hub every file belongs to a dataset, and a loose mention of
+a split is enough.
 """
 
 import re
@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Literal
 
-from lm_lightning.data.readers.formats import RECORDS, format_of, stem_and_extension
+from lm_lightning.data.readers.base import RECORDS, format_of, stem_and_extension
 
 Split = Literal["train", "validation", "test"]
+SPLITS = ("train", "validation", "test")
 
 _WORDS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -24,15 +25,10 @@ _EVERYDAY_WORDS = {"dev", "eval", "testing"}  # these are also topics of notes
 _FILLER = re.compile(r"[\W\d_]|set|data|split|part|shard|of")
 
 
-def split_of(relative_name: str) -> Split:
-    """The split of a file, from its path within a dataset: `data/test-00000-of-00001.parquet` gives `test`."""
-    return splits_of([relative_name])[0]
-
-
-def splits_of(relative_names: Sequence[str], rules: int = 1) -> list[Split]:
+def splits_of(relative_names: Sequence[str], *, strict: bool) -> list[Split]:
     """The split of each file. A doubtful name is a split only if a matching training file is beside it."""
     paths = [PurePosixPath(name.lower()) for name in relative_names]
-    tree = _Tree(paths, strict=rules >= 2)
+    tree = _Tree(paths, strict)
     return [tree.split(path) if _WORD.search(str(path)) else "train" for path in paths]
 
 
@@ -89,7 +85,7 @@ class _Tree:
     def _judge(self, path: PurePosixPath, claim: Split | None, certain: bool = False) -> Split | None:
         """Return the split that a name claims, or None to reject it.
 
-        In version 2, `dev`, `eval` and `testing` count only if the claim is `certain`, or beside a `train` file.
+        When `strict`, `dev`, `eval` and `testing` count only if the claim is `certain`, or beside a `train` file.
         """
         if _pattern(path) in self.paired:
             return mentioned(path.name)

@@ -6,11 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
-from typing import Literal, NamedTuple
+from itertools import islice
+from typing import Literal, NamedTuple, TextIO
 
-from lm_lightning.data.readers.base import MAX_RECORD, TOO_LONG, BrokenRecord, Record
-from lm_lightning.data.readers.cuts import whole_lines
+from lm_lightning.data.readers.base import MAX_RECORD, TOO_LONG, BadRecord, Record
 from lm_lightning.data.readers.rows import KNOWN_COLUMNS, Numeral, plain
 
 _SAMPLE = 1 << 18  # the layout is inferred from the lines that start within this many characters
@@ -37,33 +36,32 @@ class _Layout(NamedTuple):
     header: int  # an index into rows
 
 
-def read_table(blocks: Iterator[str], delimiter: str, columns: list[str], dropped: Counter[str]) -> Iterator[Record]:
+def read_table(text: TextIO, delimiter: str, columns: list[str], dropped: Counter[str]) -> Iterator[Record]:
     """The rows of a table. `delimiter` is only tried first. `columns` are names that the header is known to have."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    blocks, start = whole_lines(blocks, MAX_RECORD), ""
-    while len(start) < _SAMPLE and (block := next(blocks, None)):
-        start += block
-    end = start.find("\n", _SAMPLE - 1, _LONGEST_SAMPLE) + 1 or _LONGEST_SAMPLE
-    sample = io.StringIO(start[:end], newline="\n").readlines()
-    delimiters = [delimiter, ",", ";", *(mark for mark in "\t|" if any(mark in line for line in sample))]
-    if sample and (declared := re.fullmatch(r'"?sep=([^"])"?\n', sample[0])):  # Excel's hint
-        delimiters, sample[0], start = [declared[1]], "\n", start[declared.end() - 1 :]
+    csv.field_size_limit(MAX_RECORD)
+    sample = text.read(_SAMPLE - 1) + text.readline(_LONGEST_SAMPLE)
+    delimiters = [delimiter, ",", ";", *(mark for mark in "\t|" if mark in sample)]
+    hint = re.match(r'"?sep=([^"\n])"?\n', sample)  # Excel writes this line above the table
+    if hint:
+        delimiters, sample = [hint[1]], sample[hint.end() - 1 :]
     known = frozenset(map(plain, columns)) or KNOWN_COLUMNS
-    layouts = [_layout(sample, each, known, complete=len(start) < _SAMPLE) for each in dict.fromkeys(delimiters)]
+    layouts = [_layout(sample, each, known) for each in dict.fromkeys(delimiters)]
     layout = max(layouts, key=lambda layout: _delimiter_score(layout, known))
-    rows = _rows(chain([start], blocks), layout.dialect)
+
+    rows = _rows(text, layout.dialect, skip=1 if hint else 0)
     if layout.header:
         dropped["title above the header"] += len(list(islice(rows, layout.header)))
-    if (header := next(rows, None)) is None:
+    header = next(rows, None)
+    if header is None:
         return
     names = _names(header, layout.rows[layout.header + 1 :], known)
     # Numeric columns are marked, so that they are not candidates for the text column.
     numeric = {name for index, name in enumerate(names) if _is_numeric(layout, index) and len(names) > 1}
     for cells, number in rows:
         if len(cells) != len(names) and (len(cells) < _filled_width(header) or any(cells[len(names) :])):
-            problem = f"the row has {len(cells)} cell{'s' * (len(cells) > 1)} and the header {len(names)}"
+            problem = f"the header has {len(names)} columns, but this row has {len(cells)}"
             advice = f"text with {layout.dialect.delimiter!r} or a line end in it needs quotes"
-            raise BrokenRecord(number, f"{problem} ({advice})")
+            raise BadRecord(f"{problem} ({advice})", number)
         if cells[0].lstrip("\ufeff") == header.cells[0] and cells[1:] == header.cells[1:] and len(names) > 1:
             dropped["repeated header"] += 1
             continue
@@ -71,63 +69,45 @@ def read_table(blocks: Iterator[str], delimiter: str, columns: list[str], droppe
         yield Record(row, number, sum(map(len, cells)))
 
 
-def _rows(blocks: Iterator[str], dialect: _Dialect, done: int = 0) -> Iterator[_Row]:
-    """The rows that are not blank. Each block ends at a line end, and `done` lines came before the first."""
-    taken: list[str] = []  # the text of the current row
-    unread = io.StringIO()
-
-    def lines() -> Iterator[str]:
-        nonlocal unread
-        given = size = 0  # how many items of `taken` the csv module has read, and the length of the others
-        for block in blocks:
-            # Hold back blocks that lie inside a quoted cell. The csv module would spend 4 bytes on each character,
-            # and only then find that the cell is too long.
-            given = given or len(taken)
-            if taken and '"' not in block.replace('""', ""):
-                taken.append(block)
-                if (size := size + len(block) - block.count('""')) > MAX_RECORD:
-                    raise csv.Error("field limit")
-                continue
-            unread = io.StringIO(block, newline="\n")
-            yield from taken[given:]
-            given = size = 0
-            for line in unread:
-                taken.append(line)
-                yield line
-
+def _rows(text: TextIO, dialect: _Dialect, skip: int = 0) -> Iterator[_Row]:
+    """The rows that are not blank, after the first `skip` lines."""
     delimiter, quoted, spaced = dialect
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    needed_quotes = False
+    text.seek(0)
+    lines = islice(text, skip, None)
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
+    line, needed_quotes = skip + 1, False  # the line on which the next row starts
     try:
-        for cells in csv.reader(lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True):
+        for cells in reader:
             if any(map(str.strip, cells)):
-                yield _Row(cells, done + 1)
-            needed_quotes = needed_quotes or len(taken) > 1
-            done += 1 if len(taken) == 1 else sum(text.count("\n") for text in taken)
-            taken.clear()
+                yield _Row(cells, line)
+            last_line = skip + reader.line_num
+            needed_quotes = needed_quotes or last_line > line
+            line = last_line + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise BrokenRecord(done + 1, f"{TOO_LONG}, or a quote is never closed") from None
+            raise BadRecord(f"{TOO_LONG}, or a quote is never closed", line) from None
         if delimiter != "\t" or needed_quotes or not quoted:
-            problem = 'a quote is never closed, or one inside a quoted cell is not doubled ("")'
-            raise BrokenRecord(done + 1, problem) from None
+            raise BadRecord('a quote is never closed, or one inside a quoted cell is not doubled ("")', line) from None
         # Many TSV files have no quoting at all, and the first sign of it may come late.
-        yield from _rows(chain(taken, [unread.read()], blocks), dialect._replace(quoted=False), done)
+        yield from _rows(text, dialect._replace(quoted=False), skip=line - 1)
 
 
-def _layout(sample: list[str], delimiter: str, known: frozenset[str], complete: bool) -> _Layout:
-    dialect = _Dialect(delimiter, quoted=delimiter != "\t" or not _has_bare_quotes("".join(sample), complete))
+def _layout(sample: str, delimiter: str, known: frozenset[str]) -> _Layout:
+    dialect = _Dialect(delimiter, quoted=delimiter != "\t" or not _has_bare_quotes(sample))
     rows = _first_rows(sample, dialect)
-    if rows and _is_spaced("".join(sample[rows[_find_header(rows, known)].line - 1 :]), delimiter):
-        dialect = dialect._replace(spaced=True)
-        rows = _first_rows(sample, dialect)
+    if rows:
+        below_title = sample.split("\n", rows[_find_header(rows, known)].line - 1)[-1]
+        if _is_spaced(below_title, delimiter):
+            dialect = dialect._replace(spaced=True)
+            rows = _first_rows(sample, dialect)
     return _Layout(dialect, rows, _find_header(rows, known))
 
 
-def _first_rows(sample: list[str], dialect: _Dialect) -> list[_Row]:
+def _first_rows(sample: str, dialect: _Dialect) -> list[_Row]:
     rows: list[_Row] = []
-    with suppress(BrokenRecord):  # the sample may end inside a cell. Real faults are reported when the file is read.
-        rows.extend(islice(_rows(iter(["".join(sample)]), dialect), 200))
+    with suppress(BadRecord):  # the sample may end inside a cell. Real faults are reported when the file is read.
+        rows.extend(islice(_rows(io.StringIO(sample), dialect), 200))
     return rows
 
 
@@ -137,10 +117,10 @@ def _is_spaced(table: str, delimiter: str) -> bool:
     return f"{delimiter} " in table.partition("\n")[0] and not re.search(rf'{re.escape(delimiter)}[^ "\n]', unquoted)
 
 
-def _has_bare_quotes(sample: str, complete: bool) -> bool:
+def _has_bare_quotes(sample: str) -> bool:
     """True if a TSV file has quotes that do not enclose a cell, which shows that its writer did not quote."""
     unquoted = _QUOTED_CELL.sub("", sample)
-    if not complete and '"' in unquoted:  # the sample may end inside a cell
+    if len(sample) >= _SAMPLE and '"' in unquoted:  # the sample may end inside a cell
         unquoted = _QUOTED_CELL.sub("", sample + '"')
     return '"' in unquoted
 
@@ -155,7 +135,8 @@ def _find_header(rows: list[_Row], known: frozenset[str]) -> int:
             # A data cell may also say `question`. So the rows above must be narrower, or end at a blank line.
             narrower = width == 1 or all(_filled(title) < _filled(row) for title in rows[:index])
             above, below = rows[max(0, index - 1)], rows[min(index + 1, len(rows) - 1)]
-            if narrower or (row.line - above.line > 1 == below.line - row.line and "\n" not in "".join(above.cells)):
+            blank_above = row.line > above.line + 1 and "\n" not in "".join(above.cells)
+            if narrower or (blank_above and below.line == row.line + 1):
                 return index
             break
     wide = (index for index, row in enumerate(rows[:_TITLE_ROWS]) if _filled_width(row) >= min(width, 2))
@@ -179,10 +160,10 @@ def _names(header: _Row, rows: list[_Row], known: frozenset[str]) -> list[str]:
     recurs = any(0 < sum(map(str.__eq__, names, row.cells)) < len(names) for row in rows)
     if (wordy or recurs) and not _has_known_name(header, known):
         remedy = "add a header that names a column `text`, or set --data.column if this is the header"
-        raise BrokenRecord(header.line, f"this row looks like data: {remedy}")
+        raise BadRecord(f"this row looks like data: {remedy}", header.line)
     for name, count in Counter(map(plain, names)).items():
         if count > 1 and (name in known or not _has_known_name(header, known)):
-            raise BrokenRecord(header.line, f"{count} columns are called {name:.60}")
+            raise BadRecord(f"{count} columns are called {name:.60}", header.line)
     return names
 
 

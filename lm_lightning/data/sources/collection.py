@@ -9,15 +9,14 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
 import numpy as np
 
 from lm_lightning.data.background import check_cancelled
 from lm_lightning.data.cache import CacheFolder, digest
-from lm_lightning.data.readers import Passage
-from lm_lightning.data.readers.formats import RECORDS, format_of
+from lm_lightning.data.readers import RECORDS, Passage, format_of
 from lm_lightning.data.sources.source import Source
 
 FIXED_SEED = (0,)
@@ -60,14 +59,15 @@ class Part:
 class Collection(ABC):
     """The files of one source, on this machine or on the Hub."""
 
+    rules = 2
     streamed: ClassVar[bool]
     where: str  # the source's name in messages
     version: str  # a commit, or a digest of the content
     files: dict[str, list[str]]  # by split: train, validation, test
 
     def __init__(self, source: Source, cache: CacheFolder, min_chars: int) -> None:
-        self.source, self.cache, self.min_chars, self.rules = source, cache, min_chars, 2
-        self.options = replace(source.options, rules=2)
+        self.source, self.cache, self.min_chars = source, cache, min_chars
+        self.options = source.options
         self.passed_over: list[tuple[str, str]] = []  # files that are left out, each with the reason
 
     @abstractmethod
@@ -92,7 +92,8 @@ class Collection(ABC):
 
     def notices(self) -> list[str]:
         """Return warnings for the user about text that may not be read as they expect."""
-        notices, is_table = [], {format_of(file) in RECORDS for files in self.files.values() for file in files}
+        notices = []
+        is_table = [format_of(file) in RECORDS for files in self.files.values() for file in files]
         if self.source.exclude and not any(reason == "excluded" for _, reason in self.passed_over):
             notices.append(f"--data.exclude {self.source.exclude} matches no file that would be read.")
         if self.options.delimiter is not None and all(is_table):

@@ -1,6 +1,5 @@
 """A dataset on the Hugging Face Hub, pinned to a commit and downloaded as it is needed."""
 
-import io
 import re
 import sys
 from collections import Counter
@@ -12,17 +11,18 @@ from typing import Any
 import numpy as np
 from huggingface_hub import is_offline_mode
 
-from lm_lightning.data import readers
 from lm_lightning.data.background import map_ahead, progress
 from lm_lightning.data.cache import CacheFolder, digest
-from lm_lightning.data.readers import Passage, columnar
-from lm_lightning.data.readers.formats import RECORDS, format_of, stem_and_extension
+from lm_lightning.data.readers import RECORDS, Passage, format_of, open_file
+from lm_lightning.data.readers.base import compression_of
+from lm_lightning.data.readers.columnar import Parquet
+from lm_lightning.data.readers.splits import splits_of
 from lm_lightning.data.sources.collection import Collection, Part, Span
 from lm_lightning.data.sources.hub_client import HubClient, Refused
-from lm_lightning.data.sources.hub_listing import METADATA, card_configs, config_folders, first_names, list_config
+from lm_lightning.data.sources.hub_listing import NOT_DATA, config_folders, list_config
 from lm_lightning.data.sources.hub_reading import RemoteFile, SequentialReader
 from lm_lightning.data.sources.source import Source
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import UserError, first_few, require
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 PART_BYTES = 2**23
@@ -49,19 +49,19 @@ class HubFiles(Collection):
         super().__init__(source, cache, min_chars)
         self.where = repo = source.path
         require(not source.validation_path, f"{repo} is on the Hub: validation_path is only for a local source")
-        self.client = HubClient(repo, retry_seconds)
+        self.client = client = HubClient(repo, retry_seconds)
         with progress(f"Listing the files of {repo}"):
             self.version = commit or self._commit()
             key = self._listing_key(self.version)
-            splits = cache.remember("hub", key, lambda: list_config(self.client, self.version, source.config, 2))
+            splits, has_card = cache.remember("listings", key, lambda: list_config(client, self.version, source.config))
         self._sizes = {file: size for files in splits.values() for file, size in files.items()}
         self.files = self._assign_splits({name: self._readable(files) for name, files in splits.items()})
-        if not commit and not source.config:  # a resumed run has a commit, and keeps the files that it started with
+        if not (has_card or source.config or commit):  # a resumed run has a commit, and keeps its files
             self._require_one_folder()
         self._open_readers: dict[str, SequentialReader] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open_readers": {}}  # open decoders cannot be pickled
+        return vars(self) | {"_open_readers": {}}  # for `ddp_spawn`: open decoders cannot be pickled
 
     def spans(self, file: str) -> list[Span]:
         kind, size = format_of(file), self._sizes[file]
@@ -69,7 +69,7 @@ class HubFiles(Collection):
             footer = self._footer(file)
             ranges, sequential = footer["ranges"], "entries" in footer
         else:
-            is_compressed = not file.lower().endswith(f".{stem_and_extension(file)[1]}")
+            is_compressed = compression_of(file) is not None
             expected = size * COMPRESSION_RATIO if is_compressed else size
             sequential = self._is_large(expected)
             ranges = _text_ranges(expected, is_compressed) if sequential else [(0, size, size)]
@@ -79,20 +79,21 @@ class HubFiles(Collection):
 
     def open(self, file: str) -> Any:
         remote = RemoteFile(self.client, self.cache, self.version, file, self._sizes[file])
-        if format_of(file) != "parquet":
-            return io.BufferedReader(remote)
-        remote.preload_footer()
+        if format_of(file) == "parquet":
+            remote.preload_footer()
         return remote
 
     def read(self, span: Span, dropped: Counter[str]) -> Iterator[Passage]:
-        where = f"{self.where}/{span.file}"
         if span.sequential:
             yield from self._sequential_reader(span.file).read(span, dropped)
-        elif format_of(span.file) == "parquet":
-            remote, groups = self.open(span.file), range(span.start, span.stop)
-            yield from filter(None, columnar.read_groups(remote, where, groups, self.options, dropped, remote.preload))
-        else:
-            yield from readers.read_stream(self.open(span.file), where, self.options, dropped)
+            return
+        remote, groups = self.open(span.file), range(span.start, span.stop)
+        with open_file(f"{self.where}/{span.file}", self.options, remote) as opened:
+            if isinstance(opened, Parquet):
+                remote.preload(opened.byte_ranges(groups))
+                yield from opened.read_span(groups, dropped)
+            else:
+                yield from opened.read(dropped)
 
     def bands(self, rng: np.random.Generator) -> Sequence[Sequence[str]]:
         files = [self.files["train"][index] for index in rng.permutation(len(self.files["train"])).tolist()]
@@ -112,14 +113,13 @@ class HubFiles(Collection):
     # Finding the files
 
     def _listing_key(self, commit: str) -> str:
-        key = digest(self.where, commit, self.source.config)
-        return key if self.rules == 1 else digest(key, self.rules)
+        return digest(self.where, commit, self.source.config)
 
     def _commit(self) -> str:
         """Resolve the revision to a commit. With HF_HUB_OFFLINE, use the commit that it last resolved to."""
         revision = self.source.revision
         is_commit = re.fullmatch("[0-9a-f]{40}", revision or "")
-        if revision and is_commit and self.cache.recall("hub", self._listing_key(revision)):
+        if revision and is_commit and self.cache.recall("listings", self._listing_key(revision)):
             return revision
         key = digest(self.where, revision)
         known = self.cache.recall("revisions", key)
@@ -132,30 +132,25 @@ class HubFiles(Collection):
                 raise
             if error.code == "RevisionNotFound":
                 raise UserError(f"{self.where} has no revision {revision}: give a branch, tag or commit") from None
-            similar = ", ".join(self.client.similar())
             raise UserError(
                 f"{self.where} is neither a local path nor a dataset on the Hub: check the name. If it is private, "
-                "set HF_TOKEN or run `hf auth login`" + (f"\nSimilar names: {similar}" if similar else "")
+                "set HF_TOKEN or run `hf auth login`"
             ) from None
         return self.cache.remember("revisions", key, lambda: commit, refresh=commit != known)
 
     def _require_one_folder(self) -> None:
-        """Without a card's word, several folders may hold the same text in other forms or languages."""
+        """If no card describes them, several folders may hold the same text in other forms or languages."""
         folders = config_folders([file for files in self.files.values() for file in files])
-        if len(folders) < 2:
-            return
-        key = digest(self.where, self.version, "has configs")
-        has_configs = self.cache.remember("hub", key, lambda: bool(card_configs(self.client, self.version)[0]))
-        choices = first_names(sorted(folders - {""}))
+        choices = first_few(sorted(folders - {""}), 20)
         require(
-            has_configs,
+            len(folders) < 2,
             f"{self.where} has folders that are not splits: set config to one of {choices}, or to default for all",
         )
 
     def _readable(self, files: dict[str, int]) -> list[str]:
         kept = []
         for file in sorted(files):
-            if file.rpartition("/")[2] in METADATA or file.startswith(".") or "/." in file:
+            if file.rpartition("/")[2] in NOT_DATA or file.startswith(".") or "/." in file:
                 continue
             if self.source.excludes(file):
                 self.passed_over.append((file, "excluded"))
@@ -174,14 +169,14 @@ class HubFiles(Collection):
             f"{self.where} has no Parquet, JSON, CSV or text files. If it is made by a script, try its Parquet "
             "conversion (revision refs/convert/parquet), or download its text and pass that as local text",
         )
-        roles = {name: readers.split_of(f"{name}.parquet") for name, files in splits.items() if files}
+        roles = {name: splits_of([f"{name}.parquet"], strict=False)[0] for name, files in splits.items() if files}
         files = {
             role: sorted({file for name in roles if roles[name] == role for file in splits[name]})
             for role in ("validation", "test")
         }
         name = self.source.split or "train"
         if name not in roles and (self.source.split or "train" in roles.values()):
-            raise UserError(f"{self.where} has no split {name}: set split to one of {first_names(list(roles))}")
+            raise UserError(f"{self.where} has no split {name}: set split to one of {first_few(roles, 20)}")
         if roles.get(name, "train") != "train":
             return {"train": [], "validation": splits[name], "test": splits[name]}
         held_out = {*files["validation"], *files["test"]}
@@ -190,40 +185,40 @@ class HubFiles(Collection):
     # Cutting and reading a file
 
     def _is_large(self, text_bytes: int) -> bool:
-        return self.rules >= 2 and self.cuts_large_files and text_bytes > LARGE_PARTS * PART_BYTES
+        return self.cuts_large_files and text_bytes > LARGE_PARTS * PART_BYTES
 
     def _footer(self, file: str) -> dict[str, Any]:
-        """Summarise a Parquet footer: the text columns, the spans and, if those are sequential, the `entries`."""
+        """Summarise a Parquet footer: the text's columns and spans.
+
+        If the spans are sequential, `entries` holds the first row of each row group.
+        """
 
         def summarise() -> dict[str, Any]:
-            where = f"{self.where}/{file}"
-            with columnar.open_table(self.open(file), where) as table:
-                rule, groups = columnar.row_filter(table, self.options, where).rule, table.groups
-            sizes = list(table.sizes(rule.columns)) if self.rules >= 2 else [group.total_byte_size for group in groups]
-            if not self._is_large(max(sizes, default=0)):
-                return {"columns": rule.description, "ranges": columnar.pack_groups(sizes, PART_BYTES)}
-            *entries, total = accumulate((group.num_rows for group in groups), initial=0)  # each group's first row
-            step = max(1, total * PART_BYTES // sum(sizes))
-            ranges = [(start, stop, PART_BYTES) for start, stop in pairwise([*range(0, total, step), total])]
-            return {"columns": rule.description, "ranges": ranges, "entries": entries}
+            with Parquet.open(f"{self.where}/{file}", self.options, self.open(file)) as table:
+                sizes = list(table.sizes(table.row_filter.rule.columns))
+                if not self._is_large(max(sizes, default=0)):
+                    return {"columns": table.columns(), "ranges": table.cut(PART_BYTES)}
+                *entries, total = accumulate((group.num_rows for group in table.groups), initial=0)
+                step = max(1, total * PART_BYTES // sum(sizes))
+                ranges = [(start, stop, PART_BYTES) for start, stop in pairwise([*range(0, total, step), total])]
+                return {"columns": table.columns(), "ranges": ranges, "entries": entries}
 
-        settings = self.options.column if self.rules == 1 else self.settings
-        return self.cache.remember("footers", digest(self.where, self.version, file, settings, PART_BYTES), summarise)
+        key = digest(self.where, self.version, file, self.settings, PART_BYTES)
+        return self.cache.remember("footers", key, summarise)
 
     def _sequential_reader(self, file: str) -> SequentialReader:
         """Return the file's reader. Readers are kept for the few files that were opened last."""
         if reader := self._open_readers.get(file):
             return reader
-        where, is_parquet = f"{self.where}/{file}", format_of(file) == "parquet"
-        entries = self._footer(file)["entries"] if is_parquet else [0]
+        entries = self._footer(file)["entries"] if format_of(file) == "parquet" else [0]
 
         def decode(entry: int, dropped: Counter[str]) -> Iterator[tuple[int, Passage | None]]:
-            if is_parquet:
-                groups = range(entries.index(entry), len(entries))
-                rows = columnar.read_groups(self.open(file), where, groups, self.options, dropped)
-                return ((1, row) for row in rows)
-            passages = readers.read_stream(self.open(file), where, self.options, dropped)
-            return ((len(passage.text), passage) for passage in passages)
+            with open_file(f"{self.where}/{file}", self.options, self.open(file)) as opened:
+                if isinstance(opened, Parquet):
+                    groups = range(entries.index(entry), len(entries))
+                    yield from ((1, row) for row in opened.read_every_row(groups, dropped))
+                else:
+                    yield from ((len(passage.text), passage) for passage in opened.read(dropped))
 
         for old in list(self._open_readers)[:-BAND_FILES]:
             self._open_readers.pop(old, None)

@@ -28,8 +28,9 @@ T = TypeVar("T")
 TIMEOUT = 20
 NOTICE_SECONDS = 30
 FIRST_WAIT, LONGEST_WAIT = 0.1, 10
-NO_NETWORK_SECONDS, NO_SERVICE_SECONDS = 1, 30
-"""How long to retry at start-up, when the user is waiting and no work can be lost."""
+
+_NO_CONNECTION = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+_resolving: dict[str, Lock] = defaultdict(Lock)  # by address, so that only one thread asks where each redirects to
 
 
 class Refused(UserError):
@@ -58,12 +59,8 @@ class HubClient:
         self.repo, self.retry_seconds = repo, retry_seconds
         self.api = HfApi(os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/"))
         self._signed: dict[str, str] = {}  # where each /resolve/ address redirected to
-        self._resolving: dict[str, Lock] = defaultdict(Lock)
         self._limited_until = 0.0  # no thread calls /resolve/ before the rate limit resets
         self._quiet_until = 0.0  # one warning covers all the threads that are retrying
-
-    def __reduce__(self) -> tuple:
-        return type(self), (self.repo, self.retry_seconds)  # locks cannot be pickled
 
     def commit(self, revision: str | None) -> str:
         """Return the commit that a branch or tag points to."""
@@ -71,15 +68,7 @@ class HubClient:
         def ask() -> Any:
             return self.api.dataset_info(self.repo, revision=revision, expand=["sha"], timeout=TIMEOUT).sha
 
-        return self._retrying(ask, starting=True)
-
-    def similar(self) -> list[str]:
-        """Return the ids of datasets with a similar name, for an error message. Returns none if the search fails."""
-        try:
-            found = self.api.list_datasets(search=self.repo.split("/")[-1], sort="downloads", limit=5)
-            return [dataset.id for dataset in _next_page(found)]
-        except Exception:
-            return []
+        return self._retrying(ask, is_first=True)
 
     def sizes(self, commit: str, folder: str) -> dict[str, int]:
         """Return the size of each file below a folder, which need not exist."""
@@ -135,9 +124,11 @@ class HubClient:
         """Start a download. `/resolve/` redirects to a signed address, which is reused until it expires."""
         url = hf_hub_url(self.repo, path, repo_type="dataset", revision=commit, endpoint=self.api.endpoint)
         while True:
-            with self._resolving[url]:  # only one thread asks for each address
-                if not (signed := self._signed.get(url)):
-                    if (delay := self._limited_until - time.monotonic()) > 0:
+            with _resolving[url]:
+                signed = self._signed.get(url)
+                if not signed:
+                    delay = self._limited_until - time.monotonic()
+                    if delay > 0:
                         raise _rate_limited(delay)
                     reply = self._send(url, headers)
                     if reply.history:
@@ -192,34 +183,33 @@ class HubClient:
         except (httpx.RequestError, TimeoutError) as error:
             raise _Temporary(type(error).__name__) from error
 
-    def _retrying(self, ask: Callable[[], T], *, starting: bool = False, received: Callable[[], int] = int) -> T:
-        """Repeat a request until it succeeds, or until `received()` has not grown for `retry_seconds`."""
-        since, backoff, had = None, FIRST_WAIT, received()
+    def _retrying(self, ask: Callable[[], T], *, is_first: bool = False, received: Callable[[], int] = int) -> T:
+        """Repeat a request until it succeeds, or until `received()` has not grown for `retry_seconds`.
+
+        If a run's first request cannot even connect, the machine is probably offline, so that is reported at once.
+        """
+        since, backoff, had = 0.0, FIRST_WAIT, None
         while True:
             try:
                 return wait(start(self._attempt, ask, detached=True))
             except _Temporary as error:
                 failure = error
-            if since is None or received() != had:
-                since, backoff, had = time.monotonic(), FIRST_WAIT, received()
-                waited = 0.0
-            else:
-                waited = time.monotonic() - since
-            patience = self.retry_seconds
-            no_network = isinstance(failure.__cause__, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
-            if starting and not failure.delay:
-                patience = min(patience, NO_NETWORK_SECONDS if no_network else NO_SERVICE_SECONDS)
-            if waited >= patience or failure.delay > patience + 1:
+            now = time.monotonic()
+            if received() != had:  # the first failure, or one after progress
+                since, backoff, had = now, FIRST_WAIT, received()
+            left = self.retry_seconds - (now - since)
+            is_offline = is_first and isinstance(failure.__cause__, _NO_CONNECTION)
+            if left <= 0 or is_offline or failure.delay > self.retry_seconds + 1:
                 advice = failure.advice or "check the network and the name"
                 raise SourceUnavailable(
-                    f"Cannot reach {self.repo} on the Hub ({failure}, tried for {waited:.0f} s): "
+                    f"Cannot reach {self.repo} on the Hub ({failure}, tried for {now - since:.0f} s): "
                     f"{advice}, and run the same command again"
                 )
-            if not (starting and no_network) and time.monotonic() >= self._quiet_until:
-                self._quiet_until = time.monotonic() + NOTICE_SECONDS
-                notice = f"{self.repo}: {failure} from the Hub, retrying for up to {patience - waited:.0f} s"
+            if now >= self._quiet_until:
+                self._quiet_until = now + NOTICE_SECONDS
+                notice = f"{self.repo}: {failure} from the Hub, retrying for up to {left:.0f} s"
                 log.warning(f"{notice}; {failure.advice}" if failure.advice else notice)
-            sleep(max(failure.delay, min(backoff, patience - waited)))
+            sleep(max(failure.delay, min(backoff, left)))
             backoff = min(2 * backoff, LONGEST_WAIT)
 
 

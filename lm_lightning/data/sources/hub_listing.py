@@ -12,41 +12,42 @@ from fsspec.utils import glob_translate
 from huggingface_hub import DatasetCard
 
 from lm_lightning.data.background import map_ahead
-from lm_lightning.data.readers.formats import RECORDS, format_of
+from lm_lightning.data.readers.base import RECORDS, format_of
+from lm_lightning.data.readers.layouts import METADATA
 from lm_lightning.data.readers.splits import mentioned, splits_of
 from lm_lightning.data.sources.hub_client import HubClient
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import UserError, first_few, require
 
-METADATA = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+NOT_DATA = {"README.md", "config.json", *METADATA}
 
 Sizes = dict[str, int]
 
 
-def list_config(client: HubClient, commit: str, config: str | None, rules: int) -> dict[str, Sizes]:
-    """Return the size of each of the config's files, by split name. Only the config's folders are listed."""
+def list_config(client: HubClient, commit: str, config: str | None) -> tuple[dict[str, Sizes], bool]:
+    """Return the size of each of the config's files by split name, and whether the card declares the config.
+
+    Only the config's folders are listed.
+    """
     from datasets.data_files import sanitize_patterns
 
-    configs, default = card_configs(client, commit)
+    configs, default = _card_configs(client, commit)
     if not configs:
-        return _list_without_card(client, commit, config, rules)
+        return _list_without_card(client, commit, config), False
     name = config or default
     problem = f"has no config {name}" if name else "has several configs"
-    require(name in configs, f"{client.repo} {problem}: set config to one of {first_names(list(configs))}")
+    require(name in configs, f"{client.repo} {problem}: set config to one of {first_few(configs, 20)}")
     folder = (configs[name].get("data_dir") or "").strip("/")
     if patterns := configs[name].get("data_files"):
-        return _match_patterns(client, commit, folder, sanitize_patterns(patterns))
-    return _split_by_name(_data_files(client, commit, folder), folder)
+        return _match_patterns(client, commit, folder, sanitize_patterns(patterns)), True
+    return _split_by_name(_data_files(client, commit, folder), folder), True
 
 
-def first_names(names: list[str]) -> str:
-    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
-
-
-def card_configs(client: HubClient, commit: str) -> tuple[dict[Any, Any], str | None]:
+def _card_configs(client: HubClient, commit: str) -> tuple[dict[Any, Any], str | None]:
     """Return the configs that the dataset's card declares, and the name of the default one."""
     from datasets.utils.metadata import MetadataConfigs
 
-    if not (text := client.download(commit, "README.md")):
+    text = client.download(commit, "README.md")
+    if not text:
         return {}, None
     try:
         card = DatasetCard(text.decode(), ignore_metadata_errors=True)
@@ -57,16 +58,14 @@ def card_configs(client: HubClient, commit: str) -> tuple[dict[Any, Any], str | 
         raise UserError(f"The card of {client.repo} is faulty ({reason}): try another revision") from None
 
 
-def _list_without_card(client: HubClient, commit: str, config: str | None, rules: int) -> dict[str, Sizes]:
+def _list_without_card(client: HubClient, commit: str, config: str | None) -> dict[str, Sizes]:
     """Treat each folder as a config, as in `en/train/0000.parquet`. The config `default` means all folders."""
-    # Under rules 1, `default` is the whole repository even if it has a folder of that name.
-    is_folder = config != "default" or rules >= 2
-    if config and is_folder and (sizes := _data_files(client, commit, config)):
+    if config and (sizes := _data_files(client, commit, config)):
         return _split_by_name(sizes, config)
     sizes = _data_files(client, commit, "")
-    choices = first_names(sorted(config_folders(list(sizes)) - {""}) or ["default"])
+    choices = first_few(sorted(config_folders(list(sizes)) - {""}) or ["default"], 20)
     require(config in (None, "default"), f"{client.repo} has no config {config}: set config to one of {choices}")
-    if config is None and rules >= 2 and any(file.startswith("default/") and mentioned(file) for file in sizes):
+    if config is None and any(file.startswith("default/") and mentioned(file) for file in sizes):
         return _split_by_name(_data_files(client, commit, "default"), "default")
     return _split_by_name(sizes, "")
 
@@ -77,7 +76,7 @@ def config_folders(files: list[str]) -> set[str]:
     if mentioned(str(shared)):
         return set()
     groups = set()
-    for file, split in zip(files, splits_of(files), strict=True):
+    for file, split in zip(files, splits_of(files, strict=False), strict=True):
         first, *rest = PurePosixPath(file).relative_to(shared).parts
         if rest and not mentioned(first):
             groups.add(str(shared / first))
@@ -89,7 +88,7 @@ def config_folders(files: list[str]) -> set[str]:
 def _data_files(client: HubClient, commit: str, folder: str) -> Sizes:
     """List the tables below a folder, or its text files if it has no tables."""
     sizes = client.sizes(commit, folder)
-    has_tables = any(format_of(file) in RECORDS for file in sizes if PurePosixPath(file).name not in METADATA)
+    has_tables = any(format_of(file) in RECORDS for file in sizes if PurePosixPath(file).name not in NOT_DATA)
     wanted = RECORDS if has_tables else ("text",)
     return {file: size for file, size in sizes.items() if format_of(file) in wanted}
 
@@ -97,7 +96,7 @@ def _data_files(client: HubClient, commit: str, folder: str) -> Sizes:
 def _split_by_name(sizes: Sizes, folder: str) -> dict[str, Sizes]:
     splits: dict[str, Sizes] = {}
     names = [file.removeprefix(folder).lstrip("/") for file in sizes]
-    for file, split in zip(sizes, splits_of(names), strict=True):
+    for file, split in zip(sizes, splits_of(names, strict=False), strict=True):
         splits.setdefault(split, {})[file] = sizes[file]
     return splits
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from threading import Lock
-from typing import Any
 
 from lm_lightning.data.background import check_cancelled, map_ahead, start
 from lm_lightning.data.cache import CacheFolder, digest
@@ -22,7 +21,7 @@ TAIL_BYTES = 2**16
 """pyarrow looks for a Parquet footer by reading this much from the end of the file."""
 
 
-class RemoteFile(io.RawIOBase):
+class RemoteFile(io.BufferedIOBase):
     """A file on the Hub, downloaded in blocks as it is read.
 
     Blocks go through the cache folder, so ranks that read the same file download it once.
@@ -46,14 +45,16 @@ class RemoteFile(io.RawIOBase):
         self.position = offset + (0, self.position, self.size)[whence]
         return self.position
 
-    def readinto(self, buffer: Any) -> int:
-        if self.position >= self.size:
-            return 0
-        offset, data = self._in_memory(self.position) or self._read_block(self.position // BLOCK_BYTES)
-        chunk = memoryview(data)[self.position - offset :][: len(buffer)]
-        buffer[: len(chunk)] = chunk
-        self.position += len(chunk)
-        return len(chunk)
+    def read(self, size: int | None = -1) -> bytes:
+        stop = self.size if size is None or size < 0 else min(self.size, self.position + size)
+        chunks = []
+        while self.position < stop:
+            offset, data = self._in_memory(self.position) or self._read_block(self.position // BLOCK_BYTES)
+            chunks.append(data[self.position - offset : stop - offset])
+            self.position += len(chunks[-1])
+        return b"".join(chunks)
+
+    read1 = read
 
     def preload_footer(self) -> None:
         """Load a Parquet footer, which can take megabytes. It is downloaded once and then kept in the cache."""

@@ -60,8 +60,7 @@ class Source:
 
     @property
     def options(self) -> ReadOptions:
-        settings = self.encoding, self.column, self.score_column, self.min_score
-        return ReadOptions(*settings, template=self.template, delimiter=self.delimiter)
+        return ReadOptions(self.encoding, self.column, self.score_column, self.min_score, self.template, self.delimiter)
 
     @property
     def exclude_globs(self) -> list[str]:

@@ -24,8 +24,7 @@ SAVED_AS = {
     "utf-16-le": ("", lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le")),
     "utf-16-be": ("", lambda text: ("\ufeff" + text).encode("utf-16-be")),
     "utf-32": ("", lambda text: text.encode("utf-32")),
-    "unpacked by a browser": (".gz", str.encode),
-    "packed under the plain name": ("", lambda text: gzip.compress(text.encode("utf-16"))),
+    "packed UTF-16": (".gz", lambda text: gzip.compress(text.encode("utf-16"))),
     "padded": (".gz", lambda text: gzip.compress(text.encode()) + bytes(3000)),
     **{
         f"two frames{suffix}": (suffix, lambda text, pack=pack: pack(text.encode()[:9]) + pack(text.encode()[9:]))
@@ -75,21 +74,24 @@ def test_utf16_without_a_mark_is_not_taken_for_ascii(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("suffix", "content", "message"),
     [
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
-        (b"%PDF-1.7\n", "PDF"),
-        (b"PK\x03\x04abc", "zip"),
-        (bytes(500), "not a text file"),
-        (RUSSIAN.encode() + b"\xff" + RUSSIAN.encode(), "damaged"),
-        (gzip.compress(b"words") + b"and more", "damaged"),
-        *((pack(FRENCH.encode() * 99)[:-5], "cut short") for pack in PACKERS.values()),
+        ("", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
+        ("", b"%PDF-1.7\n", "PDF"),
+        ("", b"PK\x03\x04abc", "zip"),
+        ("", bytes(500), "not a text file"),
+        ("", RUSSIAN.encode() + b"\xff" + RUSSIAN.encode(), "damaged"),
+        (".gz", gzip.compress(b"words") + b"and more", "damaged"),
+        (".xz", lzma.compress(b"words") + b"and more" * 9000, "damaged"),
+        *((suffix, pack(FRENCH.encode() * 99)[:-5], "cut short") for suffix, pack in PACKERS.items()),
+        *((suffix, FRENCH.encode(), "correct its extension") for suffix in PACKERS),
+        *(("", pack(FRENCH.encode()), "compressed") for pack in PACKERS.values()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_not_sound_text_is_refused_for_what_it_is(tmp_path, content, message):
-    with pytest.raises(UserError, match=f"a.txt .*{message}"):
-        documents(write(tmp_path / "a.txt", content))
+def test_what_is_not_sound_text_is_refused_for_what_it_is(tmp_path, suffix, content, message):
+    with pytest.raises(UserError, match=f"a.txt{suffix} .*{message}"):
+        documents(write(tmp_path / f"a.txt{suffix}", content))
 
 
 def test_an_unknown_encoding_is_refused():

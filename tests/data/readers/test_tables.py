@@ -1,6 +1,7 @@
 import csv
 import io
 from collections import Counter
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -77,8 +78,8 @@ def test_a_cell_may_be_longer_than_the_sample_and_the_csv_modules_own_limit(tmp_
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('id,text\n1,"two\nlines"\n2,Hello, you\n3,c\n', "line 4: the row has 3 cells and the header 2"),
-        ("id,text\n1,a\n2\n3,c\n", "line 3: the row has 1 cell "),
+        ('id,text\n1,"two\nlines"\n2,Hello, you\n3,c\n', "line 4: the header has 2 columns, but this row has 3"),
+        ("id,text\n1,a\n2\n3,c\n", "line 3: the header has 2 columns, but this row has 1 "),
         ('id,text\n1,a\n2,"open\n3,c\n', "line 3: a quote is never closed"),
         ('text\na\n"open\nc\n', "line 3: a quote is never closed"),
         ('id,text\n1,"a "b" c"\n', "line 2: .*not doubled"),
@@ -94,10 +95,12 @@ def test_a_broken_table_gets_its_file_and_line(tmp_path, content, message):
         documents(write(tmp_path / "a.csv", content))
 
 
-def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("cell", ["a" * 101, '"' + 'a ""line"" here\n' * 9 + '"'], ids=["one line", "many lines"])
+def test_a_cell_past_the_limit_is_refused(tmp_path, monkeypatch, request, cell):
+    request.addfinalizer(partial(csv.field_size_limit, csv.field_size_limit()))
     monkeypatch.setattr("lm_lightning.data.readers.tables.MAX_RECORD", 100)
-    with pytest.raises(UserError, match="line 2: the record is longer than the limit"):
-        documents(write(tmp_path / "a.csv", "text\n" + "a" * 101))
+    with pytest.raises(UserError, match="line 3: the record is longer than the limit"):
+        documents(write(tmp_path / "a.csv", f"id,text\n1,short\n2,{cell}\n"))
 
 
 def test_a_real_table_reads_as_the_csv_module_reads_it(shared):
@@ -105,13 +108,6 @@ def test_a_real_table_reads_as_the_csv_module_reads_it(shared):
     assert documents(path) == [row["text"] for row in csv.DictReader(io.StringIO(path.read_text("utf-8")))]
 
 
-def test_a_cell_of_many_lines_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_lightning.data.readers.tables.MAX_RECORD", 3000)
-    path = write(tmp_path / "a.csv", 'id,text\n1,short\n2,"' + 'a ""line"" here\n' * 250 + '"\n')
-    with pytest.raises(UserError, match="line 3: the record is longer than the limit"):
-        documents(path)
-
-
 def test_lines_are_counted_through_a_cell_of_several_blocks(tmp_path):
-    with pytest.raises(UserError, match="line 400003: the row has 3 cells"):
+    with pytest.raises(UserError, match=r"line 400003: .*this row has 3"):
         documents(write(tmp_path / "a.csv", 'id,text\n1,"' + "some words\n" * 400_000 + '"\n2,a,b\n'))
