@@ -163,7 +163,8 @@ class Arrow(ColumnarFile):
         for whole in self._groups(groups):
             group = whole.select(columns)
             group.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones
-            yield iter(pa.table(group).to_batches(_batch_rows(len(group), group.nbytes)))
+            rows = _batch_rows(len(group), group.nbytes)
+            yield (group.slice(start, rows) for start in range(0, len(group), rows))
 
     def _groups(self, groups: range) -> Iterator[pa.RecordBatch]:
         if self.file is None:

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TextIO
+from typing import BinaryIO, TextIO
 
 from lm_lightning.data.readers import text as texts
 from lm_lightning.data.readers.base import (
@@ -33,15 +33,6 @@ _FEW_DOCUMENTS = 10
 _MARKER_LINE = re.compile(rf"\n({texts.END_OF_TEXT})\n")
 
 
-class _Layout(NamedTuple):
-    """What the top of a file shows. JSON or CSV has `records`, and a `row_filter` unless there are none."""
-
-    records: Iterator[Record] | None = None
-    row_filter: RowFilter | None = None
-    head: str = ""  # the first block of a file without records
-    delimiter: re.Pattern[str] | None = None
-
-
 class TextFile:
     """An open file of prose, source code, JSON or CSV. Its spans count bytes."""
 
@@ -54,23 +45,23 @@ class TextFile:
         """True for running text, and False for records or for many documents between delimiters."""
         if self.format in RECORDS and self.format != "json":
             return False
-        layout = self._layout(Counter())
-        if layout.delimiter:
-            first_mib = layout.head.encode()[:BLOCK].decode(errors="ignore")
-            return len(layout.delimiter.findall(first_mib)) < _FEW_DOCUMENTS
-        return layout.records is None
+        if self._records(self.options.named_columns, Counter()) is not None:
+            return False
+        if not self._delimiter:
+            return True
+        first_mib = self._head.encode()[:BLOCK].decode(errors="ignore")
+        return len(self._delimiter.findall(first_mib)) < _FEW_DOCUMENTS
 
     def columns(self) -> str | None:
         """The columns that the text comes from, such as `question + answer`. None if the file has no rows."""
-        row_filter = self._layout(Counter()).row_filter
+        _, row_filter = self._records_and_filter(Counter())
         return row_filter.rule.description if row_filter else None
 
     def stray_marker(self) -> str | None:
         """An end-of-text token near the top of the file that will be read as ordinary text."""
         if not self.may_have_markers:
             return None
-        _, _, head, delimiter = self._layout(Counter())
-        marker = re.search(texts.END_OF_TEXT, delimiter.sub("", head) if delimiter else head)
+        marker = re.search(texts.END_OF_TEXT, self._delimiter.sub("", self._head) if self._delimiter else self._head)
         return marker[0] if marker else None
 
     def cut(self, target_bytes: int) -> list[tuple[int, int, int]]:
@@ -81,11 +72,9 @@ class TextFile:
             return [(0, size, size * _COMPRESSION_RATIO)]
         if size <= target_bytes or self.format in ("csv", "tsv"):
             return [(0, size, size)]
-        layout = self._layout(Counter())
-        self.text.seek(0)
-        if layout.records is None:
-            find_cut = partial(texts.cut_documents, layout.delimiter) if layout.delimiter else texts.cut_prose
-        elif self.text.read(256).lstrip().startswith("{"):
+        if self._records(self.options.named_columns, Counter()) is None:
+            find_cut = partial(texts.cut_documents, self._delimiter) if self._delimiter else texts.cut_prose
+        elif self._head[:256].lstrip().startswith("{"):
             find_cut = texts.cut_records
         else:  # one JSON array
             return [(0, size, size)]
@@ -94,11 +83,11 @@ class TextFile:
 
     def read(self, dropped: Counter[str]) -> Iterator[Passage]:
         """The text of the whole file. Rows that are left out are counted in `dropped`, by reason."""
-        layout = self._layout(dropped)
-        if layout.records is not None:
-            return _row_texts(layout.records, layout.row_filter, dropped)
+        records, row_filter = self._records_and_filter(dropped)
+        if records is not None:
+            return _row_texts(records, row_filter, dropped)
         self.text.seek(0)
-        return self._running_text(self.text, layout.delimiter, True, True, dropped)
+        return self._running_text(self.text, True, True, dropped)
 
     def read_span(self, span: range, dropped: Counter[str]) -> Iterator[Passage]:
         """The text of a span from `cut`."""
@@ -106,13 +95,13 @@ class TextFile:
         if len(span) == size:
             yield from self.read(dropped)
             return
-        layout = self._layout(Counter())  # the top of the file decides how it is read, so that all its spans agree
+        records, row_filter = self._records_and_filter(Counter())  # from the top, so that all the spans agree
         try:
             with texts.open_text(self.name, self.options.encoding, span=span) as text:
-                if layout.records is not None:
-                    yield from _row_texts(read_json(text), layout.row_filter, dropped)
+                if records is not None:
+                    yield from _row_texts(read_json(text), row_filter, dropped)
                 else:
-                    yield from self._running_text(text, layout.delimiter, span.start == 0, span.stop == size, dropped)
+                    yield from self._running_text(text, span.start == 0, span.stop == size, dropped)
         except BadRecord as error:
             if span.start:  # the parser counted lines from the start of the span
                 with texts.open_text(self.name, self.options.encoding, span=range(span.start)) as before:
@@ -139,13 +128,26 @@ class TextFile:
             return read_table(self.text, "," if self.format == "csv" else "\t", expected, dropped)
         return None
 
-    def _layout(self, dropped: Counter[str]) -> _Layout:
+    @cached_property
+    def _head(self) -> str:
+        self.text.seek(0)
+        head = self.text.read(BLOCK)
+        self.text.seek(0)
+        return head
+
+    @cached_property
+    def _delimiter(self) -> re.Pattern[str] | None:
+        """What separates the documents: the user's delimiter, or an end-of-text line if the first block has one."""
+        pattern = texts.delimiter_pattern(self.options.delimiter)
+        if self.options.delimiter is not None or (self.may_have_markers and pattern.search(self._head)):
+            return pattern
+        return None
+
+    def _records_and_filter(self, dropped: Counter[str]) -> tuple[Iterator[Record] | None, RowFilter | None]:
+        """The records, if it is a file of records, and the filter that the first of them call for, if there are any."""
         records = self._records(self.options.named_columns, dropped)
         if records is None:
-            self.text.seek(0)
-            head, pattern = self.text.read(BLOCK), texts.delimiter_pattern(self.options.delimiter)
-            is_delimited = self.options.delimiter is not None or (self.may_have_markers and pattern.search(head))
-            return _Layout(head=head, delimiter=pattern if is_delimited else None)
+            return None, None
         sample, size = [], 0
         for record in records:
             sample.append(record)
@@ -153,16 +155,14 @@ class TextFile:
             if len(sample) == _SAMPLE_ROWS or size >= BLOCK:
                 break
         row_filter = RowFilter([record.row for record in sample], self.options, self.name) if sample else None
-        return _Layout(chain(sample, records), row_filter)
+        return chain(sample, records), row_filter
 
-    def _running_text(
-        self, text: TextIO, delimiter: re.Pattern[str] | None, first: bool, last: bool, dropped: Counter[str]
-    ) -> Iterator[Passage]:
+    def _running_text(self, text: TextIO, first: bool, last: bool, dropped: Counter[str]) -> Iterator[Passage]:
         name = self.name
         if self.options.min_score is not None:
             raise UserError(f"{name} is plain text and has no scores: leave it out, or drop min_score")
-        if delimiter:
-            yield from texts.documents(text, delimiter)
+        if self._delimiter:
+            yield from texts.documents(text, self._delimiter)
             return
         for passage in texts.passages(texts.blocks(text), first, last):
             if self.may_have_markers and (marker := _MARKER_LINE.search(passage.text)):

@@ -65,7 +65,7 @@ def _search(root: Path, config: str | None) -> Listing:
         require(glob.has_magic(str(root)), f"{root} does not exist: give a file, a folder or a glob")
         pattern, wanted = root, stem_and_extension(root)[1]
         root = literal_root(pattern)
-        found = list(_walk(root, {pattern.relative_to(root).parts}, frozenset()))
+        found = list(_walk(root, {pattern.relative_to(root).parts}, frozenset())) if root.is_dir() else []
         require(found, f"no file matches {pattern}: check the pattern (** reaches into folders)")
     reasons = {path: reason or _file_reason(path, wanted) for path, reason in found}
     names = {path.relative_to(root).as_posix(): path for path, reason in reasons.items() if not reason}
@@ -97,37 +97,39 @@ def _repeats(splits: dict[Path, Split]) -> Iterator[tuple[Path, str]]:
 def _walk(folder: Path, patterns: set[Pattern], above: frozenset[Path]) -> Iterator[tuple[Path, str | None]]:
     """Yield the entries that match any pattern, depth first in order of name, each with the reason to skip it or None.
 
-    A hidden name, or a folder of tools, is skipped unless a pattern asks for it.
+    A folder of tools, such as `venv`, is entered only if a pattern spells out its name.
     """
     above |= {folder.resolve()}
-    saved = saved_files(folder) if patterns & {(), ("**",)} else None
-    asked_for = {component for pattern in patterns for component in pattern}
+    is_whole = () in patterns or ("**",) in patterns
+    saved = saved_files(folder) if is_whole else None
+    spelled_out = {component for pattern in patterns for component in pattern}
     for path in sorted(folder.iterdir(), key=lambda path: path.name):
         rests = {rest for pattern in patterns for rest in _after(path.name, pattern)}
         is_folder = bool(rests) and path.is_dir()
         if not is_folder and () not in rests:
-            continue
-        if path.name.startswith(".") and not any(each[0] == "." and fnmatch(path.name, each) for each in asked_for):
-            yield path, "hidden"
+            if is_whole:
+                yield path, "hidden"
         elif saved is not None and path.name not in saved:
             yield path, "not part of the saved dataset"
         elif not is_folder:
             yield path, None
         elif path.resolve() in above:
             yield path, "a link to a folder above it"
-        elif path.name not in asked_for and (reason := _folder_reason(path)):
+        elif path.name not in spelled_out and (reason := _folder_reason(path)):
             yield path, reason
         else:
             yield from _walk(path, rests, above)
 
 
 def _after(name: str, pattern: Pattern) -> list[Pattern]:
-    """What may remain of a pattern once it has matched one name. `**` may match this name and more, or no name."""
+    """What may remain of a pattern once it has matched one name. As in a shell, wildcards do not match hidden names."""
+    is_hidden = name.startswith(".")
     if not pattern:
-        return [()]
-    if pattern[0] == "**":
-        return [pattern, *_after(name, pattern[1:])]
-    return [pattern[1:]] if fnmatch(name, pattern[0]) else []
+        return [] if is_hidden else [()]
+    first, rest = pattern[0], pattern[1:]
+    if first == "**":  # it matches no name, or this one and perhaps more
+        return _after(name, rest) if is_hidden else [*_after(name, rest), pattern]
+    return [rest] if fnmatch(name, first) and (first.startswith(".") or not is_hidden) else []
 
 
 def _folder_reason(folder: Path) -> str | None:

@@ -45,7 +45,7 @@ _MARKED = {
 }
 _NOT_TEXT = {
     rb"version https://git-lfs\.": "a Git LFS pointer, not the data: run git lfs pull",
-    rb"%PDF-\d|\{\\rtf1": "a PDF or RTF document: save it as plain text",
+    rb"%PDF-\d|\{\\rtf1": "a PDF or RTF document: extract its text first",
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or an Office document: unpack it, or save it as text or CSV",
     rb"\x1f\x8b|\xfd7zXZ|\(\xb5/\xfd": "compressed: end its name with .gz, .xz or .zst, whichever it is",
     rb"BZh\d1AY&SY|7z\xbc\xaf|Rar!\x1a|(?s:.{257})ustar(\0|  \0)": "an archive: unpack it first",
