@@ -1,8 +1,7 @@
 """Load a tokenizer from a name, a path, the Hub or a stored state."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from huggingface_hub import errors
 from tokenizers import Tokenizer as Backend
 
 from lm_lightning import migrate_loggers as migrate
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import UserError, explained, require
 from lm_lightning.tokenization.base import END_OF_TEXT, STATE_VERSION, Tokenizer
 from lm_lightning.tokenization.bpe import GPT2_PATTERN, RankTokenizer, byte_level_table
 from lm_lightning.tokenization.huggingface import HuggingFaceTokenizer, id_rules, keeps_spaces, pack
@@ -30,6 +29,7 @@ OPTIONAL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "tokenizer.model",
 )
+NOT_ARGUMENTS = ("version", "kind", "digest")
 ADVICE = {
     "tokenizer": "Give --data.tokenizer gpt2, cl100k, olmoe, bytes, bpe:N, a tiktoken name, a Hub id or a local path.",
     "model": "Give --model.name a Hub id or a local folder.",
@@ -42,7 +42,8 @@ def load_tokenizer(spec: str) -> Tokenizer:
         return ByteTokenizer()
     name, path = ALIASES.get(spec, spec), Path(spec).expanduser()
     require(spec.strip(), "--data.tokenizer is empty: give a name such as gpt2 or bytes, or a path")
-    with _refusing(f"The tokenizer {spec} cannot be read", "Check its files, or choose another."):
+    # `tokenizers` reports a bad file with a bare Exception.
+    with explained(f"The tokenizer {spec} cannot be read, so check its files or choose another", Exception):
         if name == "gpt2":
             return _load_gpt2()
         if name in tiktoken.list_encoding_names():
@@ -56,20 +57,19 @@ def load_tokenizer(spec: str) -> Tokenizer:
 
 def load_model_tokenizer(name: str, model_vocab_size: int, trust_remote_code: bool) -> Tokenizer:
     """Load the tokenizer, of any kind, that comes with the pretrained model in a folder or on the Hub."""
-    with _refusing(f"The tokenizer of {name} cannot be read", "Check its files."):
+    with explained(f"The tokenizer of {name} cannot be read, so check its files", Exception):
         return _load_huggingface(name, model_vocab_size, trust_remote_code)
 
 
 def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
     """Rebuild a tokenizer from `Tokenizer.state()`. Nothing in the state is run or fetched."""
-    with _refusing("The stored tokenizer is damaged", "Use another copy of the file."):
+    with explained("The stored tokenizer is damaged, so use another copy of the file", Exception):
         require(
             state["version"] <= STATE_VERSION,
             f"The stored tokenizer has format {state['version']}, from a newer release: upgrade lm-lightning",
         )
         tokenizer: Tokenizer
-        state = migrate.tokenizer(state)
-        arguments = {key: value for key, value in state.items() if key not in ("version", "kind", "digest")}
+        arguments = {key: value for key, value in migrate.tokenizer(state).items() if key not in NOT_ARGUMENTS}
         chat_template, new_tokens = arguments.pop("chat_template", None), arguments.pop("new_tokens", ())
         match state["kind"]:
             case "bytes":
@@ -90,18 +90,6 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
         tokenizer.chat_template, tokenizer.new_tokens = chat_template, new_tokens
         tokenizer.encode("")  # so that a damaged state fails here, and not in the middle of a run
         return tokenizer
-
-
-@contextmanager
-def _refusing(problem: str, remedy: str) -> Iterator[None]:
-    """Turn any error into a `UserError`, because `tokenizers` reports a bad file with a bare Exception."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
-        raise UserError(f"{problem} ({reason}). {remedy}") from error
 
 
 def _load_gpt2() -> Tokenizer:
@@ -135,8 +123,9 @@ def _load_huggingface(name: str, model_vocab_size: int | None = None, trust_remo
     config = _read_json(files.get("tokenizer_config.json"))
     file = files.get("tokenizer.json")
     plain = Backend.from_str(file.read_text(encoding="utf-8-sig")) if file else None
-    has_class = "tokenizer_class" in config or {"config.json", "tokenizer_config.json"} <= files.keys()
-    if plain and (not has_class or ("auto_map" in config and not trust_remote_code)):
+    names_a_class = "tokenizer_class" in config or {"config.json", "tokenizer_config.json"} <= files.keys()
+    needs_untrusted_code = "auto_map" in config and not trust_remote_code
+    if plain and (needs_untrusted_code or not names_a_class):
         config = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
         if template := files.get("chat_template.jinja"):
             config["chat_template"] = template.read_text(encoding="utf-8")

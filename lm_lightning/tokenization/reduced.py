@@ -60,17 +60,14 @@ class ReducedTokenizer(Tokenizer):
         ids = self._from_base[base_ids]
         if ids.all():
             return ids
-        missing = np.flatnonzero(ids == NOT_KEPT)
-        distinct, which = np.unique(base_ids[missing], return_inverse=True)
-        spellings = [self._spell(token) for token in distinct.tolist()]
-        sizes = np.array([len(spelling) for spelling in spellings])
+        missing = ids == NOT_KEPT
+        spellings = [self._spell(token) for token in base_ids[missing].tolist()]
 
-        # Make room for each spelling, then fill the gaps from all the spellings laid end to end.
+        # Make room for each spelling, and then fill the gaps.
         counts = np.ones(len(ids), dtype=np.int64)
-        counts[missing] = widths = sizes[which]
+        counts[missing] = [len(spelling) for spelling in spellings]
         ids = np.repeat(ids, counts)
-        shifts = np.cumsum(sizes)[which] - np.cumsum(widths)
-        ids[ids == NOT_KEPT] = np.concatenate(spellings)[np.arange(widths.sum()) + np.repeat(shifts, widths)]
+        ids[ids == NOT_KEPT] = [token for spelling in spellings for token in spelling]
         return ids
 
     def spelled_bytes(self, text: str) -> int:

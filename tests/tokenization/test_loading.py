@@ -100,7 +100,7 @@ def test_states_of_format_1_still_load(kind):
     [
         ("bytes", {"version": 2}, "newer release"),
         ("bytes", {"kind": "os.system"}, "its kind is 'os.system'"),
-        ("bytes", {"kind": "ranks"}, "it has no 'tokens'"),
+        ("bytes", {"kind": "ranks"}, "damaged.*'tokens'"),
         ("ranks", {"tokens": "YQ== Yg=="}, "do not cover every byte"),
         ("ranks", {"pattern": "("}, "damaged"),
         ("ranks", {"eos_id": 10**6}, "separator is outside"),
