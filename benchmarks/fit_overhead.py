@@ -22,9 +22,8 @@ STEPS = {"gclm": 10, "speedrun": 100}  # a usual step, and the shortest that the
 
 
 def bare_loop(arguments: list[str], steps: int) -> float:
-    config = options.parse(options.run_parser("fit", ""), arguments)
-    corpus = building.build_corpus(config)
-    model = building.build_model(config, corpus)
+    config = options.parse(options.run_parser("fit"), arguments)
+    model, corpus = building.build(config)
     optimizer = build_optimizer(model.parameter_groups(), model.optim)
     batches = list(islice(corpus.train_dataloader(), steps))
     start = time.perf_counter()

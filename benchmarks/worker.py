@@ -83,7 +83,7 @@ def config_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 def generation(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """The seconds of a whole greedy generation, by our function or by transformers' `generate`."""
-    from lm_lightning.inference.generation import Sampling, stream_tokens
+    from lm_lightning.inference.generation import Completion, Sampling, draw_tokens
     from lm_lightning.tokenization.plain import SymbolTokenizer
 
     work, is_ours = Work(**job["work"]), job["contender"] == "ours"
@@ -97,7 +97,7 @@ def generation(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     @torch.inference_mode()
     def generate() -> None:
         if is_ours:
-            made = len(list(stream_tokens(model, [1], Sampling(count, temperature=0))))
+            made = len(list(draw_tokens(model, [Completion([1], Sampling(count, temperature=0))])))
         else:
             ids = torch.ones(1, 1, dtype=torch.long, device=device)
             made = model.generate(ids, min_new_tokens=count, max_new_tokens=count, do_sample=False).shape[1] - 1
@@ -110,7 +110,7 @@ def generation(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 def decoding(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """The seconds of each token of greedy decoding: several times with the cache, and once without."""
-    from lm_lightning.inference.decoder import Decoder
+    from lm_lightning.inference.decoder import BatchDecoder, context_window
 
     work = Work(**job["work"])
     torch.manual_seed(0)
@@ -119,11 +119,13 @@ def decoding(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     @torch.inference_mode()  # as the `generate` command does
     def decode(cached: bool) -> list[float]:
         model.uses_cache = cached
-        decoder, ids = Decoder(model), [0]
+        decoder, ids = BatchDecoder(model, context_window(model)), [0]
+
+        def next_token() -> None:
+            ids.append(int(decoder.next_logits(torch.tensor([ids], device=device)).argmax()))
+
         with torch.autocast(device.type, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
-            return [
-                timed(lambda: ids.append(int(decoder.next_logits(ids[-1:]).argmax())), device) for _ in range(work.time)
-            ]
+            return [timed(next_token, device) for _ in range(work.time)]
 
     return {"recomputed": decode(False), "cached": [decode(True) for _ in turns(job)]}
 

@@ -7,6 +7,7 @@ To change a format, raise its number, add a step here, and keep a small file of 
 import copy
 from typing import Any
 
+from lm_lightning import migrate_cli, migrate_infer
 from lm_lightning.errors import require
 
 Stored = dict[str, Any]
@@ -51,6 +52,9 @@ def _checkpoint_2_to_3(stored: Stored) -> None:
         recent = model["totals"]["recent"]
         if "" in recent:  # the sums of the text. Their second entry, the scored tokens, was every loss's denominator
             recent.setdefault("/", [recent[""][1]] * 3)
+    migrate_infer.pretrained_2_to_3(stored)
+    if RUN in stored:
+        migrate_cli.run_record(stored[RUN])
 
 
 def _copy_containers(value: Any) -> Any:

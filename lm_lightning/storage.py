@@ -17,7 +17,7 @@ import torch
 from lm_lightning import migrate
 from lm_lightning.errors import UserError, require
 
-KEY, RUN, FORMAT = migrate.KEY, migrate.RUN, migrate.FORMAT
+KEY, RUN = migrate.KEY, migrate.RUN
 BASE_FILE = "base-{}.pt"
 """The frozen weights of a LoRA run, by digest. They are written once, and `read_checkpoint` puts them back."""
 WEIGHTS = ("state_dict", "current_model_state")
@@ -147,7 +147,7 @@ def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
     """
     path = checkpoint_file(path)
     require(path.is_file(), f"there is no checkpoint file at {path}")
-    checkpoint = _load(path, mapped)
+    checkpoint = read_tensors(path, mapped)
     require(
         isinstance(checkpoint, dict) and KEY in checkpoint,
         f"{path} is not an lm_lightning checkpoint; for the GCLM script's model.pt, use the convert command",
@@ -159,14 +159,15 @@ def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
             f"{path} holds only LoRA adapters, and the frozen weights that they belong to are missing: "
             f"copy {base_path.name} from the run's checkpoints folder to {path.parent}",
         )
-        base = _load(base_path, mapped)
+        base = read_tensors(base_path, mapped)
         require(isinstance(base, dict) and base.get("digest") == digest, f"{base_path} is not the base of {path}")
         for key in checkpoint.keys() & WEIGHTS:
             checkpoint[key] = base["weights"] | checkpoint[key]
     return migrate.checkpoint(checkpoint, path)
 
 
-def _load(path: Path, mapped: bool) -> Any:
+def read_tensors(path: Path, mapped: bool = False) -> Any:
+    """`torch.load` onto the CPU, with checksums verified and nothing run."""
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load would accept flipped bits in the weights
             if archive.testzip():

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from lm_lightning import UserError, load, storage
+from lm_lightning import UserError, load, migrate, storage
 from tests.runs import ROOT, result, run
 
 FORMATS = ROOT / "tests/formats"
@@ -64,8 +64,8 @@ def test_a_corpus_class_in_a_checkpoint_is_not_imported(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with pytest.raises(UserError, match=f"format {storage.FORMAT + 1}"):
-        load(altered(tmp_path, format=storage.FORMAT + 1))
+    with pytest.raises(UserError, match=f"format {migrate.FORMAT + 1}"):
+        load(altered(tmp_path, format=migrate.FORMAT + 1))
 
 
 def test_a_flipped_bit_in_the_weights_is_noticed(tmp_path):

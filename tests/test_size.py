@@ -32,7 +32,7 @@ class Shallow(Mine):
 def sized(story):
     def parse(name, size, *flags):
         words = ["--config", f"configs/{name}.yaml", "--data.path", story, "--data.tokenizer", "bytes", "--size", size]
-        return options.parse(options.run_parser("fit", ""), [str(word) for word in (*words, *flags)])
+        return options.parse(options.run_parser("fit"), [str(word) for word in (*words, *flags)])
 
     return parse
 

@@ -10,11 +10,14 @@ import torch
 from lm_lightning.errors import UserError
 from lm_lightning.models import LanguageModel
 from lm_lightning.models.layers import head_count
-from lm_lightning.step.shapes import SizeError
 
 GOOD, TOLERANCE = 0.05, 0.10  # the roundest width within GOOD of the size wins; otherwise the closest one does
 ROUNDEST = 128
 ATTEMPTS = 24  # widths to try around one estimate
+
+
+class SizeError(UserError):
+    """An architecture cannot be given a size."""
 
 
 def depth_for(size: int) -> int:

@@ -15,7 +15,7 @@ from lm_lightning.errors import UserError
 from lm_lightning.optim import OptimSettings
 from lm_lightning.training import hardware
 from lm_lightning.training.console import short
-from lm_lightning.training.run.settings import BUDGETS
+from lm_lightning.training.run.plan import BUDGETS
 
 log = logging.getLogger(__name__)
 

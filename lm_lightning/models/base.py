@@ -186,10 +186,6 @@ class LanguageModel(L.LightningModule):
         return {}
 
     @classmethod
-    def trust(cls, settings: dict[str, Any]) -> None:
-        pass
-
-    @classmethod
     def named_classes(cls, settings: dict[str, Any]) -> list[str]:
         """The user's classes that the constructor imports by path. A checkpoint may not name them unasked."""
         return []
@@ -360,7 +356,7 @@ class LanguageModel(L.LightningModule):
         if self.trainer.is_global_zero:
             log.warning(message)
 
-    def accelerate(self, device: object = None) -> None:
+    def accelerate(self) -> None:
         """Apply the options `compile` and `activation_checkpointing`."""
         self.acceleration.apply(self.blocks, self.costs())
 

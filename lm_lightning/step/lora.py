@@ -72,10 +72,6 @@ def _is_unlearnt(head: nn.Linear, token: int) -> bool:
     return bool(distances.kthvalue(2).values < 0.05 * distances.median())
 
 
-def merge(model: Any) -> None:
-    model.merge_adapters()
-
-
 class Parts(NamedTuple):
     """What LoRA needs to know about a model."""
 

@@ -1,5 +1,0 @@
-from lm_lightning.errors import UserError
-
-
-class SizeError(UserError):
-    """An architecture cannot be given a size."""
