@@ -2,14 +2,12 @@
 
 from lm_lightning.data.background import SourceUnavailable
 from lm_lightning.data.base import Corpus
-from lm_lightning.data.corpora.chat import Chat
-from lm_lightning.data.corpora.fineweb import FineWeb
-from lm_lightning.data.corpora.local_text import LocalText
-from lm_lightning.data.corpora.mixed import MixedStream
-from lm_lightning.data.corpora.wikitext import WikiText
+from lm_lightning.data.chat.corpus import Chat
+from lm_lightning.data.corpora import FineWeb, LocalText, MixedStream
 from lm_lightning.data.probes import Probe, Recall, SelectiveCopy, StateTracking
-from lm_lightning.data.sampling.windows import NumberedWindows
 from lm_lightning.data.sources.source import Source
+from lm_lightning.data.wikitext import WikiText
+from lm_lightning.data.windows import NumberedWindows
 
 __all__ = [
     "Chat",

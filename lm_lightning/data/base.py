@@ -1,29 +1,29 @@
 """The base class of every corpus."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from lm_lightning import storage
 from lm_lightning.batch import BatchSource, CorpusLayout
-from lm_lightning.data import state, summary, vocabulary
-from lm_lightning.data.markers import Markers
-from lm_lightning.data.rank import Rank
-from lm_lightning.data.sampling.loader import Progress, TrainLoader
-from lm_lightning.data.sampling.order import Order
-from lm_lightning.data.sampling.shard_store import ShardStore
-from lm_lightning.data.sampling.windows import Positions, TokenWindows, Windows
-from lm_lightning.data.scoring.held_out import Split
-from lm_lightning.data.scoring.loader import ScoringLoader, ScoringWindows
-from lm_lightning.data.scoring.protocol import ScoringProtocol, TextWindows
-from lm_lightning.data.scoring.trained import UNKNOWN, Exchange, TrainedText
-from lm_lightning.data.sources.collection import Collection
+from lm_lightning.data import state
+from lm_lightning.data.cache import CacheFolder, digest
+from lm_lightning.data.corpus_text import CorpusText, Pins
+from lm_lightning.data.facts import render
+from lm_lightning.data.fingerprints import NOTABLE_SHARE, UNKNOWN, TrainedText
+from lm_lightning.data.loaders import Progress, Rank, ScoringLoader, TrainLoader
 from lm_lightning.data.sources.source import Source
-from lm_lightning.data.store.cache import CacheFolder
-from lm_lightning.data.text import CorpusText, open_source
-from lm_lightning.errors import require, require_positive
+from lm_lightning.data.text.running import RunningText
+from lm_lightning.data.windows import NumberedWindows, Positions, ScoringWindows, Split, Windows
+from lm_lightning.errors import printable, require, require_positive
+from lm_lightning.migrate_data import data_state
 from lm_lightning.tokenization import Tokenizer
+from lm_lightning.tokenization.chat import Conversation, Message
+
+log = logging.getLogger(__name__)
 
 LONGEST_DEFAULT_WINDOW = 2048
 
@@ -52,14 +52,12 @@ class Corpus(BatchSource):
     """
 
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
-        {"batch_size", "num_workers", "cache_dir", "cache_gb", "retry_seconds", "path", "validation_path", "sources"}
+        {"batch_size", "num_workers", "cache_dir", "cache_gb", "retry_seconds"}
+        | {"path", "validation_path", "sources", "encoding", "column"}
     )
-    """The options that may change on resume. Paths may, because `load_state_dict` compares the text itself."""
-    usual_tokenizer: ClassVar[str] = "gpt2"
-    has_prompts = False  # whether many targets are IGNORE, so that the model gains by skipping its head for them
-    pack = False  # whether a batch has `documents`
+    """The options that may change on resume. Those that name the text may, because the text itself is compared."""
+    usual_tokenizer: str = "gpt2"
     reduce_vocab = False
-    rules = state.RULES
 
     def __init__(
         self,
@@ -80,9 +78,17 @@ class Corpus(BatchSource):
         retry_seconds: float = 300.0,
     ) -> None:
         super().__init__()
-        sizes = {"seq_len": seq_len, "batch_size": batch_size, "cache_gb": cache_gb, "stride": stride}
-        sizes |= {"max_documents": max_documents, "max_tokens": max_tokens, "val_bytes": val_bytes}
-        require_positive(**{f"--data.{k}": v for k, v in (sizes | {"shuffle_documents": shuffle_documents}).items()})
+        sizes = {
+            "seq_len": seq_len,
+            "batch_size": batch_size,
+            "cache_gb": cache_gb,
+            "max_documents": max_documents,
+            "max_tokens": max_tokens,
+            "shuffle_documents": shuffle_documents,
+            "val_bytes": val_bytes,
+            "stride": stride,
+        }
+        require_positive(**{f"--data.{name}": size for name, size in sizes.items()})
         for name, value in {"num_workers": num_workers, "min_chars": min_chars, "retry_seconds": retry_seconds}.items():
             require(value >= 0, f"--data.{name} must be 0 or more, not {value}")
         require(
@@ -91,41 +97,40 @@ class Corpus(BatchSource):
         )
         self.seq_len, self._seq_len_given = seq_len or 512, seq_len is not None
         self.batch_size, self.num_workers, self.tokenizer_name = batch_size, num_workers, tokenizer
-        self.insert_separator, self.separator_id, self.min_chars = insert_separator, separator_id, min_chars
+        self.insert_separator: str = insert_separator
+        self.separator_id, self.min_chars = separator_id, min_chars
         self.max_documents, self.max_tokens, self.shuffle_documents = max_documents, max_tokens, shuffle_documents
         self.val_bytes, self.stride, self.retry_seconds = val_bytes, stride, retry_seconds
         self.cache = CacheFolder(cache_dir, cache_gb * 1e9)
-        self.rules = int(os.environ.get(state.RULES_VARIABLE, self.rules))
+        self.adopted_tokenizer: Tokenizer | None = None
         self.inherited: TrainedText | None = None  # what the weights were trained on before this run or resume
-        self._adopted: Tokenizer | None = None
+        self._pins = Pins()
 
-    # What a corpus supplies. Most write only `sources`.
+    # What a corpus supplies: either its sources, or its windows.
 
     def sources(self) -> Sequence[Source]:
-        """Name the text, without reading it. A corpus that generates its windows has no sources."""
-        raise NotImplementedError(f"{type(self).__name__} must define sources()")
-
-    def open(self, source: Source, commit: str | None) -> Collection:
-        """Find a source's files. `commit` is set when the run is pinned to a version of a Hub dataset."""
-        return open_source(source, commit, self.cache, self.min_chars, self.retry_seconds)
+        """Name the running text, without reading it."""
+        return []
 
     def training_windows(self) -> Windows:
         """The training windows, by default cut from the sources' tokens. Return `NumberedWindows` to make your own."""
-        return TokenWindows(self.orders, self.shares, self.source_names, self.markers, self.is_finite)
+        return self.text.training_windows()
 
     def scoring_windows(self, split: Split) -> ScoringWindows:
         """The windows to score, by default cut from the held-out text. A list of your own windows works too."""
-        return TextWindows(self.text.scored(split), self.tokenizer, self.scoring_protocol())
+        return self.text.scoring_windows(split)
 
-    def scoring_protocol(self) -> ScoringProtocol:
-        """How held-out text is cut into windows."""
-        return ScoringProtocol.full(self.seq_len, self.stride, self.markers)
+    def make_text(self, pins: Pins) -> CorpusText:
+        """The object that does the work on the text. Override this for text that is read in another way."""
+        if sources := self.sources():
+            return RunningText(self, pins, sources)
+        return CorpusText(self, pins, [type(self).__name__.lower()])
 
-    # The text and its tokens
+    # What the rest of the package reads
 
     @cached_property
     def text(self) -> CorpusText:
-        return CorpusText(self.sources(), self.open, self.val_bytes, self.rules, commits={})
+        return self.make_text(self._pins)
 
     @cached_property
     def seed(self) -> int:
@@ -138,121 +143,114 @@ class Corpus(BatchSource):
 
     @property
     def source_names(self) -> list[str]:
-        return self.text.names or [type(self).__name__.lower()]
-
-    @property
-    def shares(self) -> list[float]:
-        return self.text.shares
-
-    @property
-    def collections(self) -> list[Collection]:
-        return self.text.collections
+        return self.text.names
 
     @property
     def tokenizer(self) -> Tokenizer:
-        name = self.tokenizer_name or self.usual_tokenizer
-        return self._adopted or vocabulary.tokenizer_for(self.text, name, reduce=self.reduce_vocab)
+        return self.text.tokenizer
 
     def adopt(self, tokenizer: Tokenizer, context: int | None) -> None:
         """Use a trained model's tokenizer in place of the configured one, and its context if no `seq_len` is set."""
-        self._adopted = tokenizer
+        self.adopted_tokenizer = tokenizer
+        vars(self).pop("text", None)
         if not self._seq_len_given:
             self.seq_len = min(context or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
 
-    @property
-    def markers(self) -> Markers:
-        return Markers.of(self.tokenizer, self.separator_id, self.insert_separator, self.rules)
-
-    @property
-    def orders(self) -> list[Order]:
-        """For each source, the order in which its tokens are read."""
-        sizes = (self.seq_len, self.shuffle_documents, self.max_documents, self.max_tokens, 1 + self.num_workers)
-        exclusions, markers = self.text.exclusions, self.markers
-        inserted = (markers.separator, markers.insert, markers.document_bos)
-        return [
-            Order(collection, ShardStore(collection, exclusions, self.tokenizer, *inserted), (self.seed, index), *sizes)
-            for index, collection in enumerate(self.collections)
-        ]
-
-    @property
-    def is_finite(self) -> bool:
-        """False for a stream that is too long to count."""
-        return bool(self.max_documents or self.max_tokens) or not any(each.streamed for each in self.collections)
+    def layout(self) -> CorpusLayout:
+        return CorpusLayout(self.source_names, tokenizer=self.tokenizer)
 
     @property
     def train_windows(self) -> int | None:
         """The windows in one pass, or None for a stream. Counting them tokenises all of the text."""
         return self.training_windows().count()
 
-    # Checks and reports
-
-    def layout(self) -> CorpusLayout:
-        return CorpusLayout(self.source_names, self.has_prompts, self.pack, self.tokenizer)
-
-    def check(self, stage: str) -> None:
-        """Raise the errors that can be found without long work. `stage` is fit, validate or test."""
-        if stage == "fit":
-            self.text.check_training_text()
-            self.training_windows().check(self.position)
-        self.text.scored("test" if stage == "test" else "validation")
-        self.scoring_protocol()
-
-    def summary(self) -> str:
-        """A few lines that say what is trained on, held out and left out."""
-        return summary.describe(self.text, self.orders) or self.name
-
-    def is_partial(self, split: Split) -> bool:
-        """Whether `val_bytes` or the trainer's limit on batches leaves a part of the split unscored."""
-        share = summary.scored_share(self.trainer, split, lambda: len(self._scoring_loader(split)))
-        return share < 1 or not all(each.complete for each in self.text.scored(split))
-
-    def report(self, split: Split) -> dict[str, Any]:
-        """What a reader needs to compare a score with another."""
-        share = summary.scored_share(self.trainer, split, lambda: len(self._scoring_loader(split)))
-        facts = summary.report(self.text.scored(split), self.tokenizer, self.scoring_protocol(), share)
-        return {"corpus": self.name, "split": split} | facts
-
     def held_out_text(self, split: Split = "validation", *, whole: bool = True) -> Iterator[str]:
         """The documents that are scored. With `whole=False`, a document of many megabytes comes in pieces."""
-        for held_out in self.text.scored(split):
-            yield from held_out.documents() if whole else (passage.text for passage in held_out.passages())
+        return self.text.held_out_text(split, whole=whole)
 
-    def exchanges(self, split: str) -> Iterator[Exchange]:
-        """In a corpus of conversations: for each scored answer of a split, the message before it and the answer."""
-        return iter(())
-
-    @cached_property
-    def _own_record(self) -> TrainedText:
-        if self.text.names:
-            return state.record_of(self.text)
-        trained = list(self.exchanges("train"))
-        return TrainedText.of_exchanges(trained, self.exchanges("validation")) if trained else UNKNOWN
+    def held_out_prompts(self) -> list[tuple[Conversation, Message]]:
+        """A few validation conversations up to their last answer, each with that answer. Empty for other text."""
+        return self.text.held_out_prompts()
 
     @property
     def trained_text(self) -> TrainedText:
         """The record of this corpus's training text, and of all that the weights were trained on before."""
-        return (self.inherited or TrainedText()) + self._own_record
+        return self.inherited + self.text.record if self.inherited else self.text.record
+
+    def identity(self) -> dict[str, Any]:
+        """Plain values that change whenever the text, its weights or the settings that shape the windows change.
+
+        They hold no path or name, so a copy of the text has the same identity.
+        """
+        identity = {"tokenizer": self.tokenizer.fingerprint, "seed": self.seed, "seq_len": self.seq_len}
+        identity |= self.text.identity()
+        if not identity["sources"]:  # a generated corpus has no files to hash, so hash its first windows
+            windows = self.training_windows()
+            if isinstance(windows, NumberedWindows) and windows.compared:
+                first = map(windows.window, range(windows.compared))
+                identity["content"] = digest([[each["inputs"].tolist(), each["targets"].tolist()] for each in first])
+        return identity
+
+    # Checks and reports
+
+    def check(self, stage: str) -> None:
+        """Raise the errors that can be found without long work. `stage` is fit, validate or test."""
+        self.text.check(stage)
+        if stage == "fit":
+            self.training_windows().check(self.position)
+
+    def facts(self, *, in_full: bool = False) -> dict[str, Any]:
+        """What is trained on, held out and left out. `in_full` counts all local text, which tokenises it."""
+        return {"name": self.name} | self.text.facts(in_full=in_full)
+
+    def summary(self) -> str:
+        """The facts, in a few lines."""
+        return render(self.facts())
+
+    def warnings(self) -> Iterator[str]:
+        """Say where the text is split, filtered or repeated in a way that the user probably did not mean."""
+        yield from self.text.warnings()
+        for split in ("validation", "test"):
+            for overlap in self.text.overlaps(split, self.text.record):
+                if overlap.share and overlap.share > NOTABLE_SHARE:
+                    yield (
+                        f"About {overlap.share:.0%} of the {split} text of {overlap.where} is also in the training "
+                        f"text. Remove the copy, or give other {split} text."
+                    )
+
+    def is_partial(self, split: Split) -> bool:
+        """Whether `val_bytes` or the trainer's limit on batches leaves a part of the split unscored."""
+        return self._scored_share(split) < 1 or self.text.is_cut_short(split)
+
+    def report(self, split: Split) -> dict[str, Any]:
+        """What a reader needs to compare a score with another."""
+        facts = self.text.report(split, self._scored_share(split))
+        return {"corpus": self.name, "split": split, "partial": self.is_partial(split)} | facts
 
     # Lightning's hooks
 
     def setup(self, stage: str) -> None:
-        model: Any = self.trainer.lightning_module if self.trainer else None
-        if getattr(model, "tokenizer", None) and not self._adopted and not self.text.tokenizer:
-            self.adopt(model.tokenizer, getattr(model, "max_len", None) or getattr(model, "seq_len", None))
+        if not self.trainer:
+            return
+        model = self.trainer.lightning_module  # any LightningModule, which may lack all of these attributes
+        has_tokenizer = self.adopted_tokenizer or "tokenizer" in vars(self.text)
+        if not has_tokenizer and (tokenizer := getattr(model, "tokenizer", None)):
+            self.adopt(tokenizer, getattr(model, "max_len", None) or getattr(model, "seq_len", None))
         if stage == "fit" and self.inherited is None:
             if path := getattr(model, "init_from", None):
                 self.inherited = state.trained_text(storage.read_checkpoint(path))
             elif getattr(model, "has_weights", False):
                 self.inherited = UNKNOWN
-        if stage == "fit" and self.trainer and self.trainer.world_size > 1:
+        if stage == "fit" and self.trainer.world_size > 1:
             # Ranks may have resolved a branch at different moments, and nodes may hold different copies of the text.
             self.load_state_dict(self.trainer.strategy.broadcast(self.state_dict()))
 
     def train_dataloader(self) -> TrainLoader:
-        if self.trainer:  # not in `setup`, which runs before a checkpoint has restored the run's rules
+        if self.trainer:  # not in `setup`, which runs before a checkpoint has restored the run's pins
             self.check("fit")
             if self.trainer.is_global_zero:
-                summary.log_warnings(self.text, self._adopted, self.reduce_vocab)
+                for warning in self.warnings():
+                    log.warning(printable(warning))
         return TrainLoader(self, self._rank())
 
     def val_dataloader(self) -> ScoringLoader:
@@ -266,7 +264,8 @@ class Corpus(BatchSource):
 
     def teardown(self, stage: str) -> None:
         if stage == "fit" and self._rank().index == 0:
-            summary.log_passes(self.source_names, self.position)
+            for note in self.text.closing_notes(self.position):
+                log.info(note)
 
     # Resuming
 
@@ -281,24 +280,39 @@ class Corpus(BatchSource):
 
     def state_dict(self) -> dict[str, Any]:
         """The position that belongs to `trainer.global_step`. It holds for any number of ranks and any batch size."""
-        return state.dump(self.text, state.settings_of(self), self.position, self.trained_text)
+        pins = replace(self._pins, commits=self.text.commits())
+        return state.dump(self.identity(), self.source_names, self.position, pins, self.trained_text)
 
     def pin(self, state_dict: dict[str, Any]) -> None:
-        """Read the text as a saved run did: under its rules, and at its commits of Hub datasets."""
-        vars(self).pop("_own_record", None)
-        rules, commits = state.pins(state_dict)
-        if (rules, commits) != (self.rules, self.text.commits):
-            self.rules = rules
-            self.text = CorpusText(self.sources(), self.open, self.val_bytes, rules, commits)
+        """Read the text as a saved run did: for example, at its commits of Hub datasets."""
+        pins = Pins(**data_state(state_dict)["pins"])
+        if pins != self._pins:
+            self._pins = pins
+            vars(self).pop("text", None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a saved position. Refuses other text or other settings."""
         if self.trainer and self.trainer.state.fn in ("validate", "test", "predict"):
             return  # Lightning offers the training position here too, but any text may be scored
-        self.pin(state_dict)
-        self.progress.reset(state.load(state_dict, self.text, lambda: state.settings_of(self)))
-        if "trained" in state_dict:
-            self.inherited = TrainedText.load(state_dict["trained"])
+        saved = data_state(state_dict)
+        self.pin(saved)
+        positions, locations = state.positions(saved), self.text.locations()
+        for index in state.compare(saved, self.identity(), locations):
+            positions[index] = self.training_windows().next_pass(positions[index])
+            if positions[index] != self.position[index]:  # `fit` loads the state twice
+                where = printable(locations[index])
+                log.warning(f"{where} now reads differently than when the run started, so its next pass starts here.")
+        if len(positions) > 1:  # the metrics of a mixture keep their keys when a folder is renamed
+            self.text.names = [source["name"] for source in saved["sources"]]
+        self.progress.reset(tuple(positions))
+        self.inherited = TrainedText.load(saved["trained"])
+
+    def _scored_share(self, split: Split) -> float:
+        """The share of a split's batches that the trainer's `limit_val_batches` or `limit_test_batches` allows."""
+        if self.trainer is None:
+            return 1.0
+        limit = self.trainer.limit_test_batches if split == "test" else self.trainer.limit_val_batches
+        return min(1.0, limit / len(self._scoring_loader(split))) if isinstance(limit, int) else limit
 
     def _scoring_loader(self, split: Split) -> ScoringLoader:
         return ScoringLoader(self.scoring_windows(split), self.batch_size, self._rank())

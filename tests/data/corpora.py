@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from lm_lightning.data.rank import Rank
-from lm_lightning.data.sampling.order import Cursor
+from lm_lightning.data.loaders import Rank
+from lm_lightning.data.windows import Cursor
 from tests.data.hub import document
 
 SEPARATOR = 256
@@ -60,7 +60,7 @@ def text_of(ids):
 
 def one_pass(corpus, source=0):
     """The text of a source's shards, with | for the separator."""
-    return "".join(text_of(run.tolist()) for _, run, _ in corpus.orders[source].shards(Cursor()))
+    return "".join(text_of(run.tolist()) for _, run, _ in corpus.text.orders[source].shards(Cursor()))
 
 
 def numbers(text, tag):

@@ -4,7 +4,6 @@ import json
 import tempfile
 import tracemalloc
 import unicodedata
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +17,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lm_lightning import UserError
 from lm_lightning.batch import IGNORE
 from lm_lightning.data import Corpus, LocalText, NumberedWindows
-from lm_lightning.data.markers import Markers
-from lm_lightning.data.rank import Rank
-from lm_lightning.data.scoring.held_out import HeldOut
-from lm_lightning.data.scoring.loader import ScoringLoader
-from lm_lightning.data.scoring.protocol import ScoringProtocol, TextWindows
+from lm_lightning.data.loaders import Rank, ScoringLoader
+from lm_lightning.data.text.held_out import HeldOut
+from lm_lightning.data.text.scoring import ScoringProtocol, TextWindows
+from lm_lightning.data.text.shards import Markers
 from lm_lightning.tokenization import load_tokenizer
-from lm_lightning.tokenization.raw_bytes import ByteTokenizer
+from lm_lightning.tokenization.plain import ByteTokenizer
 from tests.data.corpora import as_rank, rows_of, windows, write_folder, write_records
 
 pytestmark = pytest.mark.usefixtures("small_parts")
@@ -98,11 +96,11 @@ def test_bytes_are_those_of_the_text_when_a_tokenizer_normalises(tmp_path, texts
 
 
 def test_a_large_validation_file_is_scored_whole_in_constant_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_lightning.data.scoring.protocol.KEPT_BYTES", 0)
+    monkeypatch.setattr("lm_lightning.data.text.scoring.KEPT_BYTES", 0)
     monkeypatch.setattr("lm_lightning.data.sources.collection.WHOLE_CHARS", 20_000)
     monkeypatch.setattr("lm_lightning.data.sources.local.PART_BYTES", 200_000)
-    monkeypatch.setattr("lm_lightning.data.store.shards.BATCH_CHARS", 20_000)
-    monkeypatch.setattr("lm_lightning.data.summary.COMPRESSED_BYTES", 20_000)
+    monkeypatch.setattr("lm_lightning.data.text.shards.BATCH_CHARS", 20_000)
+    monkeypatch.setattr("lm_lightning.data.text.running.COMPRESSED_BYTES", 20_000)
     train = write_folder(tmp_path / "train", 1, 30)
 
     def peak(lines):
@@ -156,18 +154,12 @@ def test_training_windows_and_documents_start_with_bos_which_is_never_a_target(t
     assert len("".join(texts)) - 10 < batch["bytes"].sum() <= len("".join(texts))
 
 
-def test_a_bos_that_is_also_the_separator_is_written_once_and_older_runs_have_none(tmp_path):
+def test_a_bos_that_is_also_the_separator_is_written_once(tmp_path):
     path = write_folder(tmp_path / "text", 1, 30)
     plain = windows(LocalText(path, tokenizer="bytes", seq_len=16), 3)
     corpus = LocalText(path, seq_len=16)
     corpus.adopt(WithBos(EOS), None)
     assert windows(corpus, 3) == [[EOS, *row[1:]] for row in plain]
-
-    older = LocalText(path, seq_len=16)
-    older.adopt(WithBos(), None)
-    older.pin({"version": 1, "sources": []})
-    for loader in (islice(older.train_dataloader(), 5), older.val_dataloader()):
-        assert not any((batch["inputs"] == BOS).any() for batch in loader)
 
 
 class Recorder(LightningModule):

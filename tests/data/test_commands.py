@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from lm_lightning.__main__ import run
-from lm_lightning.data.sampling.shard_store import ShardStore
+from lm_lightning.data.text.shards import ShardStore
 from lm_lightning.errors import UserError
 from tests.data.corpora import write_records
 from tests.data.hub import document, wikitext_rows

@@ -1,6 +1,5 @@
 """What is held out, and what the header says about it."""
 
-import json
 import lzma
 import shutil
 from collections import Counter
@@ -9,15 +8,12 @@ from pathlib import Path
 import pytest
 from lightning.pytorch import Trainer
 
-from lm_lightning.data import FineWeb, LocalText, MixedStream, summary
-from lm_lightning.data.store.cache import digest
+from lm_lightning.data import FineWeb, LocalText, MixedStream
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import ReducedTokenizer
 from tests.data.corpora import one_pass, prose, windows, write, write_folder, write_records
 
-FORMATS = Path(__file__).parents[1] / "formats"
 SETTINGS = {"tokenizer": "bytes", "seq_len": 16}
-VERSION_1 = {"version": 1, "sources": []}
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +26,7 @@ def local(*paths, **options):
 
 
 def warnings_of(corpus):
-    return "\n".join(summary.warnings(corpus.text))
+    return "\n".join(corpus.warnings())
 
 
 @pytest.mark.parametrize("as_records", [False, True])
@@ -42,25 +38,6 @@ def test_short_notes_beside_two_books_are_mostly_trained_on(as_records):
     held_out = list(local(path).held_out_text())
     assert sum(text in notes for text in held_out) <= 5
     assert as_records or all(any(len(text) > 2000 and book.endswith(text) for text in held_out) for book in books)
-
-    older = local(path)
-    older.pin(VERSION_1)
-    assert sum(text in notes for text in older.held_out_text()) > 20
-
-
-def test_held_out_text_in_a_cache_of_version_1_is_used():
-    corpus = local(write("book.txt", prose(0)))
-    corpus.pin(VERSION_1)
-    stored = {"texts": ["as it was stored"], "how": "the end of each text", "complete": True, "cuts": {}, "dropped": {}}
-    corpus.cache.remember("held-out", digest(corpus.collections[0].key, "validation", None), lambda: stored)
-    assert list(corpus.held_out_text()) == ["as it was stored"]
-
-
-def test_a_stored_position_of_version_2_resumes_with_the_same_windows():
-    saved = json.loads((FORMATS / "data_position_v2.json").read_text())
-    corpus = LocalText(write_records(Path("a.jsonl"), saved["documents"]), **saved["options"])
-    corpus.load_state_dict(saved["state"])
-    assert windows(corpus, 2) == saved["next_windows"]
 
 
 def test_the_header_says_what_is_trained_on_held_out_and_left_out():
@@ -98,15 +75,15 @@ def test_validation_text_inside_the_training_text_is_warned_of(kind, monkeypatch
         write("text/copy.txt", validation.replace("\n", "\r\n"))
     else:
         write("text/train.txt", text + validation + (text if kind == "middle" else ""))
-    assert "is also in the training text of text" in warnings_of(local("text"))
+    assert "validation text of text is also in the training text" in warnings_of(local("text"))
 
 
 def test_the_end_of_a_text_too_large_to_read_is_still_compared(monkeypatch):
-    monkeypatch.setattr("lm_lightning.data.scoring.training_sample.READ_BYTES", 4000)
-    monkeypatch.setattr("lm_lightning.data.store.shards.BATCH_CHARS", 1000)
+    monkeypatch.setattr("lm_lightning.data.text.survey.READ_BYTES", 4000)
+    monkeypatch.setattr("lm_lightning.data.text.shards.BATCH_CHARS", 1000)
     text = prose(0, 2000)
     corpus = local(write("train.txt", text), write("val.txt", text[-1500:]))
-    assert "also in the training text" in warnings_of(corpus) and not corpus.text.samples[0].complete
+    assert "also in the training text" in warnings_of(corpus) and not corpus.trained_text.complete
 
 
 def test_a_report_marks_a_partial_score_and_compresses_the_same_text():

@@ -7,7 +7,7 @@ import time
 import pytest
 from huggingface_hub import constants
 
-from lm_lightning.data import FineWeb, MixedStream, Source, SourceUnavailable, survey
+from lm_lightning.data import FineWeb, MixedStream, Source, SourceUnavailable
 from lm_lightning.errors import UserError
 from tests.data.corpora import numbers, one_pass, settle, windows
 from tests.data.hub import document, parquet, publish_corpora
@@ -32,7 +32,7 @@ def test_fineweb_is_the_10bt_sample_less_its_held_out_documents(hub):
 
 def test_the_mixed_stream_reads_rewrites_and_never_the_original_pages(hub):
     corpus = MixedStream(**SETTINGS)
-    assert (corpus.source_names, corpus.shares) == (["dclm-edu", "finephrase"], [0.75, 0.25])
+    assert (corpus.source_names, corpus.text.shares) == (["dclm-edu", "finephrase"], [0.75, 0.25])
     dclm, phrases = one_pass(corpus, 0), one_pass(corpus, 1)
     held_out = "".join(corpus.held_out_text())
     assert dclm.startswith("|<dclm") and "too short" not in dclm
@@ -72,7 +72,7 @@ def test_a_file_with_a_training_twin_is_held_out(hub):
 
 def test_a_prepared_stream_of_many_files_starts_offline(hub, monkeypatch):
     hub.publish("me/many", {f"{file:03}.parquet": table("doc", start=30 * file) for file in range(100)})
-    survey.prepare(FineWeb("me/many", **SETTINGS), 1000)
+    FineWeb("me/many", **SETTINGS).text.prepare(1000)
     settle()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert FineWeb("me/many", **SETTINGS).summary().splitlines()[0].endswith("column text")
@@ -108,7 +108,7 @@ def test_a_lasting_outage_comes_out_of_next_and_loses_no_window(hub, tmp_path):
 
 def test_an_outage_that_is_over_before_its_shards_are_needed_does_no_harm(hub):
     corpus = FineWeb(retry_seconds=0, **SETTINGS | {"batch_size": 1})
-    corpus.orders[0].build(windows=1)
+    corpus.text.orders[0].build(windows=1)
     hub.outage = 503
     loader = iter(corpus.train_dataloader())
     next(loader)
@@ -119,7 +119,7 @@ def test_an_outage_that_is_over_before_its_shards_are_needed_does_no_harm(hub):
 
 def test_dropping_a_loader_stops_its_retries(hub):
     corpus = FineWeb(retry_seconds=1000, **SETTINGS)
-    corpus.orders[0].build(windows=1)
+    corpus.text.orders[0].build(windows=1)
     hub.outage = 503
     windows(corpus, 1)
     deadline = time.monotonic() + 30
@@ -165,13 +165,13 @@ def test_start_up_touches_few_of_many_files(hub):
     corpus = FineWeb("me/huge", **SETTINGS)
     windows(corpus, 1)
     settle()
-    assert len(corpus.collections[0].files["train"]) == 3000
+    assert len(corpus.text.collections[0].files["train"]) == 3000
     assert len(set(hub.requests)) < 20
 
 
 def test_the_cache_keeps_to_its_limit_and_spares_shards_in_use(hub, tmp_path):
     corpus = FineWeb(cache_dir=str(tmp_path / "small"), cache_gb=60e-6, **SETTINGS)
-    order = corpus.orders[0]
+    order = corpus.text.orders[0]
     in_use = order.store.get(next(order.collection.all_parts()))
     folder = tmp_path / "small/v1/streamed"
     (oldest,) = folder.iterdir()
@@ -184,7 +184,7 @@ def test_the_cache_keeps_to_its_limit_and_spares_shards_in_use(hub, tmp_path):
 
 def test_prepared_shards_are_those_built_on_demand_and_need_no_network(hub, tmp_path, monkeypatch):
     expected = windows(MixedStream(cache_dir=str(tmp_path / "demand"), **SETTINGS), 12)
-    survey.prepare(MixedStream(**SETTINGS), tokens=12 * 8 * 200)
+    MixedStream(**SETTINGS).text.prepare(tokens=12 * 8 * 200)
     settle()
     prepared, demanded = (
         {p.name: p.read_bytes() for p in tmp_path.glob(f"{n}/v1/streamed/*")} for n in ("cache", "demand")
@@ -240,9 +240,11 @@ def test_a_template_joins_columns_and_exclude_leaves_files_out(hub):
     hub.publish("me/pairs", files)
     corpus = FineWeb("me/pairs", template="{prompt}: {reply}", exclude="old", **SETTINGS)
     assert sorted(one_pass(corpus).split("|")[:-1]) == sorted("{prompt}: {reply}".format(**row) for row in pairs[1:])
-    assert corpus.collections[0].passed_over == [("old/train.parquet", "excluded")]
+    assert corpus.text.collections[0].passed_over == [("old/train.parquet", "excluded")]
     (notice,) = (
-        MixedStream([{"path": "me/pairs", "config": "old", "exclude": ["typo*"]}], **SETTINGS).collections[0].notices()
+        MixedStream([{"path": "me/pairs", "config": "old", "exclude": ["typo*"]}], **SETTINGS)
+        .text.collections[0]
+        .notices()
     )
     assert "matches no file" in notice
     with pytest.raises(UserError, match="leaves out every file"):

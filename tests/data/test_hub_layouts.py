@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 from lm_lightning.data import FineWeb, MixedStream, Source, WikiText
 from lm_lightning.data.readers import Passage, columnar
-from lm_lightning.data.sampling.shard_store import ShardStore
 from lm_lightning.data.sources import hub as hub_files
 from lm_lightning.data.sources import hub_reading
 from lm_lightning.data.sources.collection import Span
+from lm_lightning.data.text.shards import ShardStore
 from lm_lightning.errors import UserError
 from tests.data.corpora import as_rank, numbers, one_pass, settle, windows
 from tests.data.hub import document, json_gz, parquet, wikitext_rows
@@ -59,7 +59,7 @@ def test_a_pass_reaches_all_of_a_large_file_and_downloads_it_once(hub, monkeypat
     corpus = FineWeb("me/large", score_column="score", min_score=1, num_workers=3, **SETTINGS)
     trained, held_out = numbers(one_pass(corpus), "doc"), numbers("".join(corpus.held_out_text()), "doc")
     assert trained == [number for number in range(150) if number % 3 and number not in held_out]
-    order = corpus.orders[0]
+    order = corpus.text.orders[0]
     shards = [order.store.get(part) for part in order.collection.all_parts()]
     assert max(shard.counts.bytes for shard in shards) < 3 * hub_files.PART_BYTES
     assert sum(shard.counts.dropped["score below the minimum"] for shard in shards) == 50
@@ -93,7 +93,7 @@ def test_three_steps_fetch_under_a_third_of_one_large_file(hub, monkeypatch, nam
 
 def test_the_first_group_of_long_documents_is_no_larger_than_one_of_web_pages(hub):
     hub.publish("me/books", {"train.parquet": parquet(rows(30, words=4000), 1), "test.parquet": parquet(rows(1))})
-    order = FineWeb("me/books", **SETTINGS).orders[0]
+    order = FineWeb("me/books", **SETTINGS).text.orders[0]
     assert order.build(windows=1) * 200 < 2 * 25 * 4096
 
 
@@ -147,7 +147,7 @@ def test_ranks_that_share_a_cache_read_each_footer_once_and_stay_far_inside_the_
     data = parquet(padded(table), 5)
     hub.publish("HuggingFaceFW/finephrase", {f"all/{n}.parquet": data for n in range(2)})
     corpora = [MixedStream([Source("HuggingFaceFW/finephrase")], **SETTINGS) for _ in range(ranks)]
-    collection = corpora[0].collections[0]
+    collection = corpora[0].text.collections[0]
     parts = len(list(collection.all_parts()))
     with ThreadPoolExecutor(ranks) as pool:
         assert len(set(pool.map(one_pass, corpora))) == 1
@@ -170,7 +170,7 @@ def test_a_footer_of_many_row_groups_is_downloaded_once(hub):
 
 def test_a_part_of_a_plain_column_takes_one_request(hub):
     hub.publish("me/web", {"train.parquet": parquet(padded(rows(100)), 3)})
-    collection = FineWeb("me/web", **SETTINGS).collections[0]
+    collection = FineWeb("me/web", **SETTINGS).text.collections[0]
     spans = collection.spans("train.parquet")
     hub.downloads.clear()
     assert sum(len(list(collection.read(span, Counter()))) for span in spans) == 100
@@ -222,8 +222,8 @@ def test_folders_that_are_not_splits_are_read_only_when_they_are_chosen(hub, nam
     hub.publish("me/years", {file: parquet(rows(20)) for file in files})
     with pytest.raises(UserError, match=f"not splits: set config to one of .*{config}, or to default"):
         FineWeb("me/years", **SETTINGS).check("fit")
-    assert FineWeb("me/years", config=config, **SETTINGS).collections[0].files["train"] == files[1:]
-    assert FineWeb("me/years", config="default", **SETTINGS).collections[0].files["train"] == sorted(files)
+    assert FineWeb("me/years", config=config, **SETTINGS).text.collections[0].files["train"] == files[1:]
+    assert FineWeb("me/years", config="default", **SETTINGS).text.collections[0].files["train"] == sorted(files)
 
 
 def test_a_run_on_all_folders_resumes_without_a_choice(hub, tmp_path):
@@ -239,4 +239,4 @@ def test_a_run_on_all_folders_resumes_without_a_choice(hub, tmp_path):
 )
 def test_splits_and_their_own_folders_need_no_choice(hub, names):
     hub.publish("me/plain", {f"{name}.parquet": parquet(rows(20)) for name in names})
-    assert sum(map(len, FineWeb("me/plain", **SETTINGS).collections[0].files.values())) == 2
+    assert sum(map(len, FineWeb("me/plain", **SETTINGS).text.collections[0].files.values())) == 2

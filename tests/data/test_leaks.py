@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from lightning.pytorch import Trainer
 
 from lm_lightning import checkpoint, load, storage
-from lm_lightning.data import Chat, FineWeb, LocalText, MixedStream, state
+from lm_lightning.data import Chat, FineWeb, LocalText, MixedStream, fingerprints, state
+from lm_lightning.data.fingerprints import TrainedText
 from lm_lightning.data.leaks import check_held_out
-from lm_lightning.data.scoring import fingerprints, training_sample
-from lm_lightning.data.scoring.trained import TrainedText
 from lm_lightning.errors import UserError
 from lm_lightning.models import GCLM
 from tests.data.corpora import prose, write, write_folder, write_records
@@ -159,8 +158,8 @@ def test_a_source_that_was_not_read_whole_is_scored_only_on_the_text_that_its_ru
         with pytest.raises(UserError, match="may have been trained on"):
             share(FineWeb(**SETTINGS | change), streamed)
 
-    monkeypatch.setattr(training_sample, "READ_BYTES", 100)
-    monkeypatch.setattr("lm_lightning.data.store.shards.BATCH_CHARS", 100)
+    monkeypatch.setattr("lm_lightning.data.text.survey.READ_BYTES", 100)
+    monkeypatch.setattr("lm_lightning.data.text.shards.BATCH_CHARS", 100)
     large = record(local(write_folder(Path("large"), 8, 10), val_bytes=400))
     assert share(local("large", val_bytes=400), large) is None
     with pytest.raises(UserError, match=r"trained on|training text"):
@@ -309,5 +308,5 @@ def test_exchanges_that_are_repeated_under_many_system_prompts_count_as_trained(
 def test_a_stored_chat_run_recognises_its_questions():
     trained = state.trained_text(storage.read_checkpoint(FORMATS / "run-2-lora"))
     own = chat(str(FORMATS / "run-2-lora/colours.jsonl"))
-    assert trained.share_of_exchanges(own.exchanges("train")) == 1
-    assert trained.share_of_exchanges(own.exchanges("validation")) is None
+    assert trained.share_of_exchanges(own.text.exchanges("train")) == 1
+    assert trained.share_of_exchanges(own.text.exchanges("validation")) is None

@@ -36,7 +36,7 @@ def notes(tmp_path, monkeypatch):
 )
 def test_excluded_files_are_left_out_and_named(notes, exclude, left_out):
     mixed = MixedStream([{"path": "notes", "exclude": exclude}])
-    for (files,) in (LocalText("notes", exclude=exclude).collections, mixed.collections):
+    for (files,) in (LocalText("notes", exclude=exclude).text.collections, mixed.text.collections):
         assert files.passed_over == [(os.path.join("notes", name), "excluded") for name in left_out]  # noqa: PTH118
         assert (len(files.files["train"]), files.notices()) == (len(NAMES) - len(left_out), [])
     with pytest.raises(UserError, match="leaves out every file"):
@@ -55,7 +55,7 @@ def test_excluded_files_are_left_out_and_named(notes, exclude, left_out):
 )
 def test_what_may_surprise_the_user_gets_a_notice(notes, settings, name, notice):
     write(notes / name, "One.<|endoftext|>Two.")
-    assert notice in " ".join(LocalText("notes", **settings).collections[0].notices())
+    assert notice in " ".join(LocalText("notes", **settings).text.collections[0].notices())
 
 
 def test_a_run_resumes_on_a_copied_renamed_and_touched_folder(tmp_path):
@@ -76,7 +76,7 @@ def test_a_run_resumes_on_a_copied_renamed_and_touched_folder(tmp_path):
 def test_touching_a_file_during_a_run_changes_nothing(tmp_path):
     folder = write_folder(tmp_path / "text", 1, 20)
     corpus = LocalText(folder, **SETTINGS)
-    assert corpus.collections
+    assert corpus.text.collections
     os.utime(tmp_path / "text/0.jsonl", (1, 1))
     assert one_pass(corpus) == one_pass(LocalText(folder, **SETTINGS))
 

@@ -1,5 +1,4 @@
 import gzip
-import json
 import os
 import shutil
 import tempfile
@@ -11,21 +10,17 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lm_lightning.data import Corpus, LocalText, MixedStream, Source
-from lm_lightning.data.corpora import local_text
-from lm_lightning.data.sampling.shard_store import ShardStore
-from lm_lightning.data.store import cache
-from lm_lightning.data.store.shards import Shard
+from lm_lightning.data import Corpus, LocalText, MixedStream, Source, cache
+from lm_lightning.data.text.shards import ShardStore
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import load_tokenizer
-from lm_lightning.tokenization.raw_bytes import ByteTokenizer
+from lm_lightning.tokenization.plain import ByteTokenizer
 from tests.data.corpora import numbers, one_pass, windows, write_folder, write_records
 from tests.data.hub import document
 
 pytestmark = pytest.mark.usefixtures("small_parts")
 shared_fixtures = {"suppress_health_check": [HealthCheck.function_scoped_fixture]}
 SETTINGS = {"tokenizer": "bytes", "seq_len": 16}
-FORMATS = Path(__file__).parents[1] / "formats"
 PROSE = "\n".join(document("line", number) for number in range(40))
 
 
@@ -46,8 +41,8 @@ def test_a_text_gives_its_last_tenth_up_to_the_limit_and_trains_on_the_rest(tmp_
     while limit and len(expected.encode()) > limit:
         expected = expected[1:]
     assert list(corpus.held_out_text()) == [expected]
-    parts = corpus.collections[0].parts([])
-    tokens = np.concatenate([corpus.orders[0].store.get(part).tokens for part in parts])
+    parts = corpus.text.collections[0].parts([])
+    tokens = np.concatenate([corpus.text.orders[0].store.get(part).tokens for part in parts])
     assert tokens.tolist() == [*text.removesuffix(expected).encode(), 256]
 
 
@@ -206,7 +201,7 @@ def test_scoring_tokenises_no_training_text(book, tmp_path):
 
 def test_the_built_in_text_is_made_once(monkeypatch):
     calls = []
-    monkeypatch.setattr(local_text, "builtin_text", lambda: calls.append(1) or PROSE)
+    monkeypatch.setattr("lm_lightning.data.corpora.builtin_text", lambda: calls.append(1) or PROSE)
     for corpus in (LocalText(**SETTINGS), LocalText(**SETTINGS)):
         assert corpus.name == "pydoc" and PROSE.endswith(next(corpus.held_out_text()))
     assert calls == [1]
@@ -254,20 +249,6 @@ def test_a_mistake_is_named_before_any_long_work(book, monkeypatch, options, sta
     write_records(book.with_name("one.jsonl"), [PROSE])
     with pytest.raises(UserError, match=message):
         LocalText(**{"path": "book.txt"} | SETTINGS | options).check(stage)
-
-
-def test_a_stored_shard_of_version_1_opens():
-    shard = Shard(FORMATS / "shard_v1.bin")
-    assert (shard.tokens.tolist(), shard.ends.tolist()) == ([*b"one", 256, *b"two", 256], [4, 8])
-    assert (shard.counts.documents, shard.counts.tokens) == (2, 6)
-
-
-def test_a_stored_position_of_version_1_goes_on_with_the_same_windows(tmp_path):
-    saved = json.loads((FORMATS / "data_position_v1.json").read_text())
-    corpus = LocalText(write_records(tmp_path / "a.jsonl", saved["documents"]), **saved["options"])
-    corpus.load_state_dict(saved["state"])
-    assert windows(corpus, 2) == saved["next_windows"]
-    assert corpus.state_dict()["version"] == corpus.collections[0].options.rules == 1
 
 
 def test_an_empty_validation_file_is_named(tmp_path, story):

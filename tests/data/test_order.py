@@ -11,8 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lm_lightning.data import FineWeb, LocalText, MixedStream, Source
-from lm_lightning.data.rank import Rank
-from lm_lightning.data.sampling.order import Cursor, Group, schedule
+from lm_lightning.data.loaders import Rank
+from lm_lightning.data.text.order import Group, schedule
+from lm_lightning.data.windows import Cursor
 from lm_lightning.errors import UserError
 from tests.data.corpora import SEPARATOR, as_rank, numbers, one_pass, rows_of, text_of, windows, write_folder
 
@@ -129,7 +130,7 @@ def test_weights_are_shares_of_tokens_and_a_small_source_repeats(tmp_path, caplo
         corpus.teardown("fit")
     assert tokens["small"] / tokens.total() == pytest.approx(0.3, abs=0.01)
     assert "small repeats: it has been read 4 times" in caplog.text
-    assert f"small was read in full {36 // corpus.orders[0].build()} times" in caplog.text
+    assert f"small was read in full {36 // corpus.text.orders[0].build()} times" in caplog.text
     assert "large" not in caplog.text
 
 
@@ -142,7 +143,7 @@ def test_a_cap_keeps_the_same_text_in_every_pass_and_for_every_seed(hub, cap):
     assert (
         text.count("|") == 47
         if "max_documents" in cap
-        else sum(len(r) for _, r, _ in corpus.orders[0].shards(Cursor())) == 5000
+        else sum(len(r) for _, r, _ in corpus.text.orders[0].shards(Cursor())) == 5000
     )
     seen = {number for row in windows(corpus, 3 * corpus.train_windows) for number in numbers(text_of(row), "web")}
     assert corpus.position[0].cursor.passes == 3

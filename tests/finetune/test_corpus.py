@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from lm_lightning import UserError
 from lm_lightning.batch import IGNORE
 from lm_lightning.data import Chat
+from lm_lightning.data.chat.packing import pack
 from lm_lightning.data.readers.conversations import read_conversations
-from lm_lightning.data.sampling.packing import pack
 from lm_lightning.tokenization.chat import Conversation
 from tests.data.corpora import as_rank
 from tests.finetune.chats import exchange, write_colours, write_rows
@@ -107,7 +107,7 @@ def test_a_cache_file_of_version_1_is_built_again(tmp_path):
 def test_one_unusable_row_never_takes_the_place_of_the_validation_rows(tmp_path, bad):
     rows = [exchange(f"q{n}", f"a{n}") for n in range(25)]
     first = chat(write_rows(tmp_path / "a.jsonl", [{"messages": row} for row in rows]), val_bytes=1000)
-    ((question, _),) = first.exchanges("validation")
+    ((question, _),) = first.text.exchanges("validation")
     rows[int(question[1:])][1]["content"] = bad
     corpus = chat(write_rows(tmp_path / "b.jsonl", [{"messages": row} for row in rows]), val_bytes=1000)
     assert [len(corpus.conversations(split)) for split in ("train", "validation")] == [23, 1]
@@ -162,7 +162,7 @@ def answered(corpus, split):
 
 
 def jobs(corpus, split):
-    return {job for before, _ in corpus.exchanges(split) for job in re.findall(r"job (\d+)", before)}
+    return {job for before, _ in corpus.text.exchanges(split) for job in re.findall(r"job (\d+)", before)}
 
 
 def job(n, steps):
@@ -202,9 +202,9 @@ def test_no_held_out_answer_is_trained_on_after_the_same_turns(tmp_path_factory,
         return write_rows(tmp_path_factory.mktemp("split") / "a.jsonl", rows)
 
     corpus = chat(write(training), validation_path=held_out and write(held_out))
-    splits = corpus.prepared.splits.values()
+    splits = corpus.text.prepared.splits.values()
     assert sum(each.conversations + sum(each.left_out.values()) for each in splits) == len(training + (held_out or []))
-    if all(len(corpus.prepared.splits[name]) for name in ("train", "validation")):
+    if all(len(corpus.text.prepared.splits[name]) for name in ("train", "validation")):
         assert not answered(corpus, "train") & answered(corpus, "validation")
 
 
@@ -215,23 +215,7 @@ def test_single_exchanges_are_held_out_by_the_hash_of_the_prompt_but_a_huge_grou
     huge, *prompts = sorted((f"Question {n}" for n in range(101)), key=key)
     rows = [{"prompt": prompt, "completion": f"a{n}"} for n, prompt in enumerate(prompts[::-1] + [huge] * 100)]
     corpus = chat(write_rows(tmp_path / "a.jsonl", rows))
-    assert [before for before, _ in corpus.exchanges("validation")] == prompts[:10]
-
-
-def test_a_stored_run_that_held_out_single_rows_is_scored_only_on_answers_that_it_did_not_train_on(tmp_path):
-    def key(messages):
-        prompts = json.dumps([each["content"].casefold().split() for each in messages[::2]])
-        return int.from_bytes(hashlib.sha256(prompts.encode()).digest()[:7], "big")
-
-    rows = sorted((job(n, steps) for n in range(100) for steps in (1, 2)), key=key)
-    path = write_rows(tmp_path / "a.jsonl", [{"messages": row} for row in rows])
-    state = chat(path, seq_len=256).state_dict()
-    state["chat"]["trained"] = list(map(key, rows[10:]))
-    untrained = {row[-1]["content"] for row in rows[:10]} - {each["content"] for row in rows[10:] for each in row}
-    for _ in ("stored", "stored again"):
-        (corpus := chat(path, seq_len=256)).pin(state)
-        assert untrained and {answer for _, answer in corpus.exchanges("validation")} == untrained
-        state = corpus.state_dict()
+    assert [before for before, _ in corpus.text.exchanges("validation")] == prompts[:10]
 
 
 @pytest.mark.parametrize("packed", [True, False])
@@ -239,7 +223,7 @@ def test_a_pass_scores_each_answer_once_and_nothing_else(colours, packed):
     corpus = chat(colours, pack=packed, batch_size=1)
     corpus.setup("fit")
     answers = []
-    for batch in islice(corpus.train_dataloader(), len(corpus._training)):
+    for batch in islice(corpus.train_dataloader(), corpus.train_windows):
         inputs, targets = batch["inputs"][0], batch["targets"][0]
         is_scored = targets[:-1] != IGNORE
         assert targets[-1] == IGNORE and (targets[:-1][is_scored] == inputs[1:][is_scored]).all()
@@ -273,7 +257,7 @@ def test_packing_places_each_conversation_once_and_whole(lengths, seed):
 )
 def test_real_files_are_packed_with_under_three_percent_of_padding(shared, name, columns):
     corpus = Chat(str(shared / "data/finetune" / name), None, *columns, seq_len=2048, max_documents=600)
-    assert len(corpus.conversations("train").ids) > 0.97 * 2048 * (len(corpus._training) - 1)
+    assert len(corpus.conversations("train").ids) > 0.97 * 2048 * (corpus.train_windows - 1)
 
 
 def test_a_damaged_cache_is_rebuilt_and_a_changed_file_is_refused_on_resume(tmp_path):
@@ -283,7 +267,7 @@ def test_a_damaged_cache_is_rebuilt_and_a_changed_file_is_refused_on_resume(tmp_
     stored.write_bytes(stored.read_bytes()[:-40])
     assert texts(chat(path, cache_dir=cache), "train") == before
     write_colours(tmp_path / "a.jsonl", 61)
-    with pytest.raises(UserError, match=r"have changed.*init_from"):
+    with pytest.raises(UserError, match=r"is not what the run was started on.*init_from"):
         chat(path, cache_dir=cache).load_state_dict(state)
 
 
@@ -294,8 +278,10 @@ def test_exchanges_are_each_scored_answer_and_the_message_before_it(tmp_path):
     path, held = write_rows(tmp_path / "a.jsonl", [{"messages": messages}]), write_colours(tmp_path / "b.jsonl", 1)
     for _ in ("built", "cached"):
         corpus = chat(path, validation_path=held, seq_len=512)
-        assert list(corpus.exchanges("train")) == [("b", json.dumps(call["function"])), ("1", "Hello")]
-        assert list(corpus.exchanges("validation")) == [("0: grass", "green")] and not list(corpus.exchanges("test"))
+        assert list(corpus.text.exchanges("train")) == [("b", json.dumps(call["function"])), ("1", "Hello")]
+        assert list(corpus.text.exchanges("validation")) == [("0: grass", "green")] and not list(
+            corpus.text.exchanges("test")
+        )
 
 
 def test_inspect_marks_the_scored_tokens(colours, capsys):

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_lightning.batch import IGNORE
-from lm_lightning.data.markers import Markers
-from lm_lightning.data.rank import Arrays
-from lm_lightning.data.scoring.held_out import HeldOut
-from lm_lightning.data.store.shards import in_batches
+from lm_lightning.data.text.held_out import HeldOut
+from lm_lightning.data.text.shards import Markers, in_batches
+from lm_lightning.data.windows import Arrays
 from lm_lightning.errors import require
 from lm_lightning.tokenization import Tokenizer
 

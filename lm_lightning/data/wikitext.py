@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lm_lightning.data.base import Corpus
-from lm_lightning.data.readers import Passage
-from lm_lightning.data.readers.formats import format_of
-from lm_lightning.data.scoring.protocol import ScoringProtocol
+from lm_lightning.data.corpus_text import Pins
+from lm_lightning.data.readers import Passage, format_of
 from lm_lightning.data.sources.collection import Collection, Span
 from lm_lightning.data.sources.hub import HubFiles
 from lm_lightning.data.sources.local import LocalFiles
 from lm_lightning.data.sources.source import Source
+from lm_lightning.data.text.running import RunningText
+from lm_lightning.data.text.scoring import ScoringProtocol
 from lm_lightning.errors import require
 
 
@@ -78,36 +79,44 @@ class WikiText(Corpus):
         require(protocol in ("full", "huggingface"), f"--data.protocol must be full or huggingface, not {protocol}")
         self.path, self.config, self.revision, self.protocol = path, config, revision, protocol
 
-    @property
-    def is_finite(self) -> bool:
-        return True
-
     def sources(self) -> list[Source]:
         if self.path is not None:
             return [Source(self.path, revision=self.revision, name="wikitext")]
         name = self.config.removesuffix("-v1").removesuffix("-raw")
         return [Source("Salesforce/wikitext", config=self.config, revision=self.revision, name=name)]
 
+    def make_text(self, pins: Pins) -> RunningText:
+        text = _WikiText(self, pins, self.sources())
+        text.is_finite = True  # small enough to count, even from the Hub
+        return text
+
+
+class _WikiText(RunningText):
+    corpus: WikiText
+
     def scoring_protocol(self) -> ScoringProtocol:
-        if self.protocol == "full":
+        corpus = self.corpus
+        if corpus.protocol == "full":
             return super().scoring_protocol()
         # The guide's window counts its last target too, and only the tokenizer's own BOS comes before the text.
-        window = self.seq_len
+        window = corpus.seq_len
         require(window > 1, "--data.protocol huggingface scores nothing in a window of one token: raise --data.seq_len")
-        return ScoringProtocol(self.protocol, window, window - 1, self.stride or window, self.markers.bos, None)
+        stride = corpus.stride or window
+        return ScoringProtocol(corpus.protocol, window, window - 1, stride, self.markers.bos, None)
 
     def open(self, source: Source, commit: str | None) -> Collection:
+        corpus = self.corpus
         lines: _Lines
-        if self.path is None:
-            lines = _HubLines(source, self.cache, 0, self.retry_seconds, commit)
+        if corpus.path is None:
+            lines = _HubLines(source, corpus.cache, 0, corpus.retry_seconds, commit)
         else:
-            is_clone = Path(source.path, self.config).is_dir()
-            lines = _LocalLines(replace(source, config=self.config) if is_clone else source, self.cache, 0)
+            is_clone = Path(source.path, corpus.config).is_dir()
+            lines = _LocalLines(replace(source, config=corpus.config) if is_clone else source, corpus.cache, 0)
         counts = len(lines.files["validation"]), len(lines.files["test"])
         require(
             max(counts) == 1 and (counts[0] or not lines.files["train"]),
             f"{lines.where} is not a WikiText folder, with one wiki.valid.raw and one wiki.test.raw: "
             "correct --data.path, or set it to null for the Hub's copy",
         )
-        lines.joiner = "\n\n" if self.protocol == "huggingface" else ""
+        lines.joiner = "\n\n" if corpus.protocol == "huggingface" else ""
         return lines

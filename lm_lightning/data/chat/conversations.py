@@ -8,7 +8,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,16 +18,16 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from lm_lightning.data import dialogues
-from lm_lightning.data.dialogues import Row
+from lm_lightning.data.cache import digest
+from lm_lightning.data.chat import dialogues
+from lm_lightning.data.chat.dialogues import Row
 from lm_lightning.data.readers.conversations import Columns, ColumnUse, read_conversations
 from lm_lightning.data.sources.collection import Collection
-from lm_lightning.data.store.cache import digest
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Unfit, message_text
 from lm_lightning.tokenization.chat.examples import TooLong, encode
 
-VERSION = 4
+VERSION = 5
 """Part of the cache key. Increase it when the same files and settings would give another result."""
 SPLITS = ("train", "validation", "test")
 ARRAYS = ("ids", "is_scored", "lengths")
@@ -82,7 +82,7 @@ class Prepared:
     notes: Records  # the conversations that are used, but not quite as the file has them
     columns: ColumnUse
     has_several_files: bool
-    digest: str  # of the training sequences, and of the validation sequences as the files have them
+    digest: str  # of the training and validation sequences
 
 
 def prepare(files: Collection, columns: Columns, template: ChatTemplate, limits: Limits) -> Prepared:
@@ -115,7 +115,6 @@ def _build(files: Collection, columns: Columns, template: ChatTemplate, limits: 
         rows["validation"] = sorted(held_out, key=lambda row: row.key)
     elif is_carved:
         rows["validation"] = _carve(rows["train"], template, limits)
-    as_read = [replace(row) for row in rows["validation"]]
     given = rows["test"] if is_carved else rows["validation"] + rows["test"]
     _keep_apart(rows, given, left_out["train"], notes)
 
@@ -125,12 +124,8 @@ def _build(files: Collection, columns: Columns, template: ChatTemplate, limits: 
         kept = dialogues.within(whole, limits.val_bytes) if is_capped and limits.val_bytes else whole
         splits[split] = _tokenise(kept, template, limits.seq_len, left_out[split], notes)
         splits[split].is_partial = len(kept) < len(whole)
-        if split == "validation":  # the digest is of the rows before masking, so that stored runs still resume
-            is_masked = any(row.conversation != own.conversation for row, own in zip(kept, as_read, strict=False))
-            unmasked = splits[split]
-            if is_masked:
-                unmasked = _tokenise(as_read[: len(kept)], template, limits.seq_len, _records(), _records())
-    return Prepared(splits, notes, use, sum(map(len, files.files.values())) > 1, _digest(splits["train"], unmasked))
+    has_several_files = sum(map(len, files.files.values())) > 1
+    return Prepared(splits, notes, use, has_several_files, _digest(splits["train"], splits["validation"]))
 
 
 def _carve(rows: list[Row], template: ChatTemplate, limits: Limits) -> list[Row]:

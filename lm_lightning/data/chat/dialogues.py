@@ -1,7 +1,6 @@
 """Which conversations are held out. Rows that share a dialogue or a question stay on one side of the split."""
 
 import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,17 +9,17 @@ from itertools import pairwise
 
 import numpy as np
 
+from lm_lightning.data.fingerprints import KEY_BYTES, prompt_keys
 from lm_lightning.tokenization.chat import Conversation, Message, message_text
 
 HELD_OUT_SHARE = 0.05
-KEY_BYTES = 7
 SMALL_GROUP, LARGE_GROUP = 20, 200
 """Shared text groups at most as many dialogues as are held out. That limit is clipped to this range."""
 
 
 @dataclass(eq=False)
 class Row:
-    """A conversation of a file. Its keys ignore letter case and spacing."""
+    """A conversation of a file."""
 
     conversation: Conversation
     file: str
@@ -28,16 +27,7 @@ class Row:
 
     @cached_property
     def keys(self) -> list[int]:
-        """For each message, a hash of the messages up to it that are not the assistant's."""
-        running, separator, keys = hashlib.sha256(b"["), b"", []
-        for message in self.conversation.messages:
-            if message["role"] != "assistant":  # hash a growing JSON list; each key adds "]" to a copy of the hash
-                running.update(separator + json.dumps(message["content"].casefold().split()).encode())
-                separator = b", "
-            closed = running.copy()
-            closed.update(b"]")
-            keys.append(int.from_bytes(closed.digest()[:KEY_BYTES], "big"))
-        return keys
+        return prompt_keys(self.conversation.messages)
 
     @property
     def key(self) -> int:

@@ -5,20 +5,20 @@ import json
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import cycle, groupby, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from lm_lightning.data.background import progress
+from lm_lightning.data.cache import digest
+from lm_lightning.data.corpus_text import Pins
 from lm_lightning.data.readers import Passage
 from lm_lightning.data.sources.collection import Collection, Part, Span
-from lm_lightning.data.store.cache import digest
+from lm_lightning.data.windows import Split
 from lm_lightning.errors import require
-
-Split = Literal["validation", "test"]
 
 HELD_OUT = "held out, or a copy of a held-out document"
 DEFAULT_BYTES = 2_000_000
@@ -26,8 +26,6 @@ FEW_FILES = 20
 SAMPLED_PARTS = 64  # so that a filter which keeps nothing is noticed without reading a whole stream
 SHARE = 10
 """One byte in this many is held out."""
-DOCUMENT_SHARE = 6
-"""At most one document in this many is held out, however small the documents are."""
 HASH_BYTES = 12
 COMPARED_BYTES, PIECE_CHARS = 2**20, 4096
 
@@ -77,20 +75,18 @@ class HeldOut:
             yield (passage.text for passage in passages)
 
 
-def hold_out(collection: Collection, split: Split, limit: int | None) -> HeldOut:
+def hold_out(collection: Collection, split: Split, limit: int | None, pins: Pins) -> HeldOut:
     """A source's own validation or test split. Without a validation split, a part of its training text."""
     if not (collection.files[split] or (split == "validation" and collection.files["train"])):
         return HeldOut()
-    cache, key = collection.cache, digest(collection.key, split, limit)
+    cache, key = collection.cache, digest(collection.key, split, limit, pins.one_document_in, pins.prefer_large_texts)
     path = cache.path("held-out-text", key)
 
     def save() -> dict[str, Any]:
         held_out = HeldOut(carved=not collection.files[split])
-        if stored := cache.recall("held-out", key):  # an older cache has the text inline, and may be used offline
-            texts = stored.pop("texts")
-            held_out, passages = replace(held_out, read=len(texts), **stored), _whole(texts)
-        elif held_out.carved:
-            passages = _whole(_carve(collection, limit or DEFAULT_BYTES, held_out))
+        if held_out.carved:
+            texts = _carve(collection, limit or DEFAULT_BYTES, pins, held_out)
+            passages: Iterable[Passage] = [Passage(text, True, True) for text in texts]
         else:
             passages = _read_split(collection, split, limit or math.inf, held_out)
         with cache.writing("held-out-text", key) as write:
@@ -110,7 +106,7 @@ def hold_out(collection: Collection, split: Split, limit: int | None) -> HeldOut
 class Exclusions:
     """Keeps the held-out text of all of a corpus's sources, and exact copies of its documents, out of training."""
 
-    def __init__(self, held_out: Sequence[HeldOut], rules: int) -> None:
+    def __init__(self, held_out: Sequence[HeldOut]) -> None:
         self.cuts = {version: cut for each in held_out for version, cut in each.cuts.items()}
         self.lengths: set[int] = set()  # a training document of any other length need not be hashed
         hashes = bytearray()
@@ -122,11 +118,7 @@ class Exclusions:
             self.lengths.add(length)
             hashes += hasher.digest()
         self.hashes = np.unique(np.frombuffer(hashes, f"S{HASH_BYTES}"))  # a set would take ten times the memory
-        listed = self.hashes.tobytes()
-        if rules == 1:  # this key names the shards that release 0.1 cached
-            self.key = digest(self.cuts, listed.hex(" ", HASH_BYTES).split())
-        else:
-            self.key = digest(self.cuts, hashlib.sha256(listed).hexdigest())
+        self.key = digest(self.cuts, hashlib.sha256(self.hashes.tobytes()).hexdigest())
 
     def training_text(self, collection: Collection, part: Part, dropped: Counter[str]) -> Iterator[Passage]:
         for span in part.spans:
@@ -165,17 +157,17 @@ def _read_split(collection: Collection, split: Split, limit: float, held_out: He
     held_out.dropped = dict(dropped)
 
 
-def _carve(collection: Collection, limit: int, held_out: HeldOut) -> list[str]:
+def _carve(collection: Collection, limit: int, pins: Pins, held_out: HeldOut) -> list[str]:
     """Choose validation text from the training files: whole documents, or the ends of texts. Fills in `held_out`."""
     files = collection.files["train"]
     few_texts = len(files) < FEW_FILES and all(span.prose for file in files for span in collection.spans(file)[:1])
-    documents, wanted = ([], limit) if few_texts else _pick_documents(collection, limit, held_out)
+    documents, wanted = ([], limit) if few_texts else _pick_documents(collection, limit, pins, held_out)
     held_out.how = "a fixed set of documents"
     if documents and wanted / 4 <= _size(documents) <= limit:
         return documents
 
     # Whole books are too large to hold out, and the few small documents beside them do not represent the corpus.
-    if collection.rules >= 2 and not collection.streamed and len(files) > FEW_FILES:
+    if pins.prefer_large_texts and not collection.streamed and len(files) > FEW_FILES:
         chosen = sorted(files, key=lambda file: -sum(span.size for span in collection.spans(file) if span.prose))
     else:
         chosen = files[:: math.ceil(len(files) / FEW_FILES)]
@@ -198,7 +190,7 @@ def _carve(collection: Collection, limit: int, held_out: HeldOut) -> list[str]:
     return ends
 
 
-def _pick_documents(collection: Collection, limit: int, held_out: HeldOut) -> tuple[list[str], int]:
+def _pick_documents(collection: Collection, limit: int, pins: Pins, held_out: HeldOut) -> tuple[list[str], int]:
     """Pick a tenth of a fixed sample by hash. Returns the documents, and the bytes that a tenth should have."""
     sample: dict[bytes, str] = {}
     seen = 0
@@ -214,7 +206,7 @@ def _pick_documents(collection: Collection, limit: int, held_out: HeldOut) -> tu
     held_out.dropped = dict(dropped)
     if len(sample) < 2:  # the only document must stay in training
         return [], limit
-    most = max(1, len(sample) // DOCUMENT_SHARE) if collection.rules >= 2 else len(sample)
+    most = max(1, len(sample) // pins.one_document_in)
     wanted = room = min(limit, seen // SHARE)
     picked: list[str] = []
     for _, text in sorted(sample.items())[:-1]:  # at least one document stays in training
@@ -259,10 +251,6 @@ def _head(passages: Iterable[Passage], chars: int) -> Iterator[Passage]:
             return
         chars -= len(passage.text)
         yield passage
-
-
-def _whole(texts: list[str]) -> Iterator[Passage]:
-    return (Passage(text, True, True) for text in texts)
 
 
 def _size(texts: list[str]) -> int:

@@ -1,13 +1,49 @@
 """Pack whole conversations into windows, with as little padding as their lengths allow."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_lightning.batch import IGNORE, PADDING
+from lm_lightning.data.chat.conversations import Tokenised
+from lm_lightning.data.windows import Arrays
+
 GROUP = 10_000
 """Conversations are packed this many at a time, so that the time grows only linearly."""
 CANDIDATES = 256
+
+
+@dataclass
+class ChatWindows:
+    """Windows that hold the given conversations, whole, and then padding."""
+
+    conversations: Tokenised
+    members: list[list[int]]
+    seq_len: int
+    byte_lengths: NDArray[np.int64]
+    is_packed: bool
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __iter__(self) -> Iterator[Arrays]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Arrays:
+        members, start = self.members[index], 0
+        inputs, targets, documents = (np.full(self.seq_len, value, np.int64) for value in (0, IGNORE, PADDING))
+        for number, member in enumerate(members):
+            ids, is_scored = self.conversations[member]
+            end = start + len(ids)
+            inputs[start:end], documents[start:end] = ids, number
+            targets[start : end - 1] = np.where(is_scored[1:], inputs[start + 1 : end], IGNORE)
+            start = end
+        sizes = self.byte_lengths.take(targets, mode="clip") * (targets != IGNORE)
+        window = {"inputs": inputs, "targets": targets, "bytes": sizes, "is_text": sizes > 0}
+        return window | {"documents": documents} if self.is_packed else window
 
 
 def pack(lengths: NDArray[np.int64], size: int, rng: np.random.Generator) -> list[list[int]]:

@@ -4,7 +4,9 @@ Each pass over a source shuffles its shards and divides them into groups. A grou
 into windows from a random offset, and the windows are shuffled. A fixed schedule assigns each window to a source.
 """
 
+import logging
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -13,11 +15,15 @@ from threading import Event, Semaphore
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_lightning.batch import IGNORE
 from lm_lightning.data.background import check_cancelled, map_ahead, progress, start, wait
-from lm_lightning.data.sampling.shard_store import ShardStore
+from lm_lightning.data.facts import counted
 from lm_lightning.data.sources.collection import FIXED_SEED, Collection, Part
-from lm_lightning.data.store.shards import Shard
+from lm_lightning.data.text.shards import Markers, Shard, ShardStore
+from lm_lightning.data.windows import Arrays, Cursor, Position, Positions, Windows
 from lm_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
 
 MAX_GROUP_SHARDS = 128
 MAX_SHARDS_AHEAD = 64
@@ -25,26 +31,6 @@ MAX_SHARDS_AHEAD = 64
 
 PREFETCH_AFTER = 1 / 32
 """The share of a group that is used before the next one is built, so that a short run downloads only one group."""
-
-
-@dataclass(frozen=True)
-class Cursor:
-    """Where a group starts. A run can resume from here without reading anything earlier."""
-
-    passes: int = 0
-    band: int = 0  # a set of files whose parts are shuffled together
-    part: int = 0  # within the band
-    documents: int = 0  # before the group in this pass, for `max_documents`
-    tokens: int = 0  # likewise, for `max_tokens`
-
-
-@dataclass(frozen=True)
-class Position:
-    """How much of a source has been trained on."""
-
-    cursor: Cursor = Cursor()
-    used: int = 0  # windows used from the cursor's group
-    windows: int = 0  # windows used in the whole run
 
 
 class Group:
@@ -98,6 +84,10 @@ class Order:
     @property
     def capped(self) -> bool:
         return bool(self.max_documents or self.max_tokens)
+
+    def on_all_cores(self) -> "Order":
+        """Build several shards at once, so that the tokenizer has work while other text is being read or fetched."""
+        return replace(self, threads=max(self.threads, min(os.cpu_count() or 1, 16)))
 
     def parts(self, cursor: Cursor) -> Iterator[tuple[Cursor, Part]]:
         """Yield the remaining parts of a pass, each with the cursor after it.
@@ -159,7 +149,8 @@ class Order:
         tokens = 0
         with progress(f"Reading {self.collection.where}"):
             for _, ids, _ in replace(self, threads=1, ranks=1).shards(Cursor()):
-                if (tokens := tokens + len(ids)) > self.seq_len:
+                tokens += len(ids)
+                if tokens > self.seq_len:
                     break
         self._require_window(tokens)
 
@@ -192,7 +183,8 @@ class Reader:
         """Move past `count` windows. Return their tokens if `read` is set; another rank's windows are only skipped."""
         rows: list[NDArray] = []
         while count:
-            group, used = self._current(), self.position.used
+            group = self._current()
+            used = min(self.position.used, len(group))  # an upgrade may have made the group smaller
             step = min(count, len(group) - used)
             if read:
                 rows += group.windows(used, step)
@@ -228,3 +220,77 @@ def schedule(weights: NDArray[np.float64], taken: Sequence[int], count: int) -> 
         return np.zeros(count, np.int64)
     due = (np.asarray(taken)[:, None] + np.arange(count) + 0.5) / weights[:, None]  # (sources, count)
     return np.argsort(due, axis=None, kind="stable")[:count] // count
+
+
+@dataclass(frozen=True)
+class TokenWindows(Windows):
+    """Windows cut from each source's tokens, and mixed by the sources' shares."""
+
+    orders: Sequence[Order]
+    shares: Sequence[float]
+    names: Sequence[str]
+    markers: Markers
+    is_finite: bool
+
+    def batches(self, start: Positions, total: int, rows: slice, stop: Event) -> Iterator[tuple[Arrays, Positions]]:
+        ranks = total // (rows.stop - rows.start)
+        readers = [Reader(order, position, stop, ranks) for order, position in zip(self.orders, start, strict=True)]
+        weights, before = np.array(self.shares), start
+        while True:
+            sources = schedule(weights, [position.windows for position in before], total)
+            _advance(readers, sources[: rows.start], read=False)
+            read = _advance(readers, sources[rows], read=True)
+            _advance(readers, sources[rows.stop :], read=False)
+            tokens = np.empty((len(read), len(read[0])), np.int64)  # (batch, seq_len + 1)
+            tokens[sources[rows].argsort(kind="stable")] = read  # the rows were read source by source
+            after = tuple(reader.position for reader in readers)
+            if rows.start == 0:
+                self._log_repeats(before, after)
+            yield self._fields(tokens) | {"source": sources[rows]}, after
+            before = after
+
+    def count(self) -> int | None:
+        """The windows until every source has been read once."""
+        if not self.is_finite:
+            return None
+        pairs = zip(self.orders, self.shares, strict=True)
+        return max(round(order.build(check=False) / share) for order, share in pairs)
+
+    def next_pass(self, position: Position) -> Position:
+        return Position(Cursor(position.cursor.passes + 1), 0, position.windows)
+
+    def check(self, start: Positions) -> None:
+        for order, position in zip(self.orders, start, strict=True):
+            if position.windows == 0:
+                order.check_length()
+
+    def _fields(self, tokens: NDArray[np.int64]) -> Arrays:
+        markers = self.markers
+        if markers.bos is not None:
+            tokens[:, 0] = markers.bos  # the first token is only context, so no target is lost
+        if markers.document_bos is not None:
+            doubled = tokens[:, 1] == markers.bos  # a document starts here: move the spare BOS to the end
+            tokens[doubled] = np.roll(tokens[doubled], -1, axis=1)
+        inputs, targets = tokens[:, :-1].copy(), tokens[:, 1:].copy()
+        is_text = np.ones(targets.shape, bool)
+        if markers.inserted_separator is not None:
+            is_text &= targets != markers.separator
+        if markers.document_bos is not None:
+            is_text &= targets != markers.bos
+            targets[targets == markers.bos] = IGNORE
+        sizes = self.orders[0].store.tokenizer.byte_lengths.take(targets, mode="clip") * is_text
+        return {"inputs": inputs, "targets": targets, "bytes": sizes, "is_text": is_text}
+
+    def _log_repeats(self, before: Positions, after: Positions) -> None:
+        """Report a stream or a mixed source that starts again, after 1, 2, 4, 8... passes."""
+        for name, order, old, new in zip(self.names, self.orders, before, after, strict=True):
+            passes = new.cursor.passes
+            unexpected = len(self.orders) > 1 or order.collection.streamed
+            if unexpected and passes.bit_length() > old.cursor.passes.bit_length():
+                log.info(f"{name} repeats: it has been read {counted(passes, 'time')}")
+
+
+def _advance(readers: Sequence[Reader], sources: NDArray[np.int64], *, read: bool) -> list[NDArray]:
+    """Move each source's reader past its windows among `sources`."""
+    counts = np.bincount(sources).tolist()
+    return [row for reader, count in zip(readers, counts, strict=False) for row in reader.advance(count, read=read)]

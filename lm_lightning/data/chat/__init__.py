@@ -1,0 +1,1 @@
+"""Conversations: how they are split, tokenised and packed into windows."""

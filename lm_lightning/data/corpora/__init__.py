@@ -1,1 +1,0 @@
-"""The corpora that ship with the project, one file each."""

@@ -1,1 +1,0 @@
-"""The order of training windows, and the loader that batches them."""

@@ -1,1 +1,0 @@
-"""Token shards on disk, and the cache folder that holds them."""
