@@ -103,7 +103,7 @@ def test_a_stream_of_release_1_whose_large_files_now_give_other_validation_text_
         files = {name.removeprefix("dataset/"): archive.read(name) for name in archive.namelist() if "dataset/" in name}
         run = json.loads(archive.read("run.json"))
     hub.publish("me/stored", files)
-    assert list(FineWeb("me/stored", **run["options"]).held_out_text()) != run["held_out"]
+    assert list(FineWeb("me/stored", "default", **run["options"]).held_out_text()) != run["held_out"]
     for state in (run["state"], after_scoring(run["state"], len("".join(run["held_out"]).encode()))):
         with pytest.raises(UserError, match="init_from"):
             FineWeb("me/stored", **run["options"]).load_state_dict(state)

@@ -8,7 +8,7 @@ import torch
 
 from lm_lightning import UserError
 from lm_lightning.cli import building, options
-from lm_lightning.cli.commands.inspect import training_corpus
+from lm_lightning.cli.building import training_corpus
 from tests.finetune.chats import exchange, tune, write_colours, write_rows
 from tests.runs import assert_same_run, column, result, run, saved
 from tests.training.faults import plant

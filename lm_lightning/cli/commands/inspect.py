@@ -13,10 +13,10 @@ from lm_lightning.errors import printable, require_positive
 
 
 def inspect(argv: list[str]) -> None:
-    parser = options.run_parser("inspect", "Show what a config will train on, before any compute is spent.")
+    parser = options.run_parser("inspect")
     parser.add_argument("--output", type=str | None, help="A JSON file for the whole report.")
     config = options.parse(parser, argv)
-    corpus = training_corpus(config)
+    corpus = building.training_corpus(config)
     check_output(config.output, "report", corpus.text.local_files())
     budget, tokenizer = _budget_tokens(config, corpus), corpus.tokenizer
 
@@ -37,7 +37,7 @@ def inspect(argv: list[str]) -> None:
 
 
 def prepare(argv: list[str]) -> None:
-    parser = options.run_parser("prepare", "Build the token shards that fit would build on demand.")
+    parser = options.run_parser("prepare")
     parser.add_argument(
         "--tokens",
         type=int | float | None,
@@ -45,21 +45,12 @@ def prepare(argv: list[str]) -> None:
     )
     config = options.parse(parser, argv)
     require_positive(**{"--tokens": config.tokens})
-    corpus = training_corpus(config)
+    corpus = building.training_corpus(config)
     tokens = config.tokens or (None if corpus.text.is_finite else _budget_tokens(config, corpus))
     ready = corpus.text.prepare(tokens)
     print(corpus.summary())  # this also caches what the header of `fit` needs, so that `fit` can run offline
     for name, count in ready.items():
         print(f"{name}: {count:,} tokens are ready in {corpus.cache.folder}")
-
-
-def training_corpus(config: Namespace) -> Corpus:
-    """The corpus as `fit` would read it."""
-    corpus = building.build_corpus(config)
-    if config.get("model"):
-        building.share_tokenizer(config, corpus)
-    corpus.check("fit")
-    return corpus
 
 
 def _budget_tokens(config: Namespace, corpus: Corpus) -> int | None:

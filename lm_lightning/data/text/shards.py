@@ -154,11 +154,9 @@ class ShardStore:
             write(tokens.tobytes())
             checksum = zlib.crc32(tokens.data, checksum)
             work_done["tokens"] += len(tokens)
-        if self.collection.streamed:
-            # Count long records too. Otherwise a stream of books would download gigabytes for its first group.
-            long_bytes = counts.bytes
-        else:
-            long_bytes = sum(span.size for span in part.spans if span.prose)
+        # A stream also counts its long records. Otherwise a stream of books would download gigabytes for one group.
+        prose_bytes = sum(span.size for span in part.spans if span.prose)
+        long_bytes = counts.bytes if self.collection.streamed else prose_bytes
         counts.width = max(counts.documents, long_bytes // DOCUMENT_BYTES)
 
         offsets = np.array(ends, "<i8").tobytes()
