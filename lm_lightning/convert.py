@@ -2,7 +2,6 @@
 
 import logging
 import math
-import pickle
 import re
 from pathlib import Path
 from typing import Any
@@ -133,9 +132,6 @@ def _tokenizer(vocab_map: dict[str, Any], path: str | Path) -> ReducedTokenizer:
 
 def _read(path: str | Path) -> dict[str, Any]:
     require(Path(path).is_file(), f"there is no file at {path}")
-    try:
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except pickle.UnpicklingError as error:
-        raise UserError(f"{path} is not plain tensors and lists. It could run code, so it was not loaded") from error
-    except Exception as error:  # a damaged archive fails in many ways
-        raise UserError(f"{path} is truncated, damaged or not a file of the GCLM script") from error
+    content = storage.read_tensors(Path(path))
+    require(isinstance(content, dict), f"{path} is damaged or not a file of the GCLM script")
+    return content

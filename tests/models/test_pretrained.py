@@ -155,7 +155,6 @@ def test_idle_experts_count_the_same_in_four_bits():
     assert model.idle_parameters() == dense + dense // 64  # with a scale for each 64 weights
 
 
-@pytest.mark.skip  # until migrate.py calls the step
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_a_run_of_the_first_release_continues_with_each_parameters_own_moments(optimizer):
     """That release had Mamba's A_log in the group `matrix`. The stored sums are of each parameter's first moment."""

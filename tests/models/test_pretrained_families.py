@@ -155,7 +155,6 @@ def test_an_error_in_the_familys_generate_reaches_the_caller(tmp_path):
         list(generate(model, "a"))
 
 
-@pytest.mark.skip  # until migrate.py calls the step
 def test_a_head_that_the_config_wrongly_calls_tied_stays_separate(tmp_path):
     folder = Path(write_model(tmp_path / "source", tie_word_embeddings=False))
     edit(folder / "config.json", tie_word_embeddings=True)

@@ -379,11 +379,11 @@ class Pretrained(LanguageModel):
         """Build fresh weights from `arguments`, then restore from `settings` what had come with the trained ones."""
         from transformers import GenerationConfig
 
-        model = cls(**{key: value for key, value in arguments.items() if key not in ("generation_config", "rules")})
+        model = cls(**{key: value for key, value in arguments.items() if key != "generation_config"})
         model.hparams.update(name=settings["name"], fresh_weights=settings["fresh_weights"])
         model.unlimited_context = bool(model.published_name())
         with quietly("The stored generation config cannot be used"):
-            model.network.generation_config = GenerationConfig.from_dict(settings.get("generation_config", {}))
+            model.network.generation_config = GenerationConfig.from_dict(settings["generation_config"])
         return model
 
 
