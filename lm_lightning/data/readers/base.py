@@ -28,7 +28,7 @@ _FORMATS = {extension: kind for kind, extensions in _EXTENSIONS.items() for exte
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "xz": "xz"}
 RECORDS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow")
 
-BLOCK = 1 << 20  # how many characters are read at a time
+BLOCK = 1 << 20  # the characters at the top of a file that decide how it is read, and the JSON parser's window
 MAX_RECORD = 128_000_000  # characters
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD:,} characters"
 TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")

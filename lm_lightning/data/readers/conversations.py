@@ -1,7 +1,8 @@
 """Read conversations from the rows of a file: OpenAI's messages, ShareGPT, Alpaca, or a prompt and its response.
 
-A column that the user does not name is guessed. A guess must not change what a row means, so the columns that it
-leaves unread are examined: a row that would lose a part is left out, and a file of such rows is refused.
+The reader guesses any column that the user does not name. A wrong guess could change what a row means, so the reader
+also looks at the columns that it did not read. It leaves out a row that would lose a part of its prompt or response,
+and refuses a file in which most rows would.
 """
 
 import re
@@ -36,7 +37,7 @@ from lm_lightning.tokenization.chat import Conversation, Message, Unfit
 DIALOGUES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input")
 RESPONSES = ("output", "completion", "response", "answer", "solution")
-EXTRAS = ("input", "context")  # these follow a prompt that is found by name
+EXTRAS = ("input", "context")  # these are appended to a prompt whose column is guessed
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 VERDICTS = ("kto_tag", "correct", "is_correct", "is_good", "desirable", "thumbs_up", "accepted", "approved")
 RATINGS = ("label", "rating", "feedback", "reward")  # in these, a number or a "no" may be a class and not a verdict
@@ -48,7 +49,7 @@ _OF_PAIR = re.compile(r"((response|answer|completion)_)?(chosen|rejected)(_(resp
 _PROSE = re.compile(r"(\S+\s+){5}\S|[^\x00-\x7f]{12}")  # six words, or a sentence in a script without spaces
 
 Columns = tuple[str | None, str | None]
-"""The prompt's column and the response's, each a name or a template such as `{a}\\n{b}`. None is found by name."""
+"""The prompt's column and the response's, each a name or a template such as `{a}\\n{b}`. With None, it is guessed."""
 
 
 @dataclass
@@ -100,7 +101,7 @@ class _Row:
         prompt, response: The columns that were chosen, or "".
         has_columns: False if the record lacks the columns for a prompt and a response.
         lost: The unread columns that are a part of the prompt or of the response, to judge by their names.
-        doubtful: Those, and the unread columns that might be.
+        doubtful: The lost columns, and other unread ones that might be such a part.
     """
 
     def __init__(self, record: Mapping[str, Any], columns: Columns, needs_response: bool) -> None:
@@ -233,7 +234,7 @@ class _Row:
                 expect(truth(self.fields.take(name)) != (name in LEARN_IF_FALSE), f"rated bad in {name}")
 
     def _examine_unread(self, messages: list[Message]) -> None:
-        """Fill `lost` and `doubtful`. Only a guess is questioned: a user who names a column has chosen."""
+        """Fill `lost` and `doubtful`. A prompt or response whose column the user named is never questioned."""
         is_dialogue = plain(self.prompt) in DIALOGUES and not self.response
         guessed_prompt = not self.columns[0]
         guessed_response = self.needs_response and not self.columns[1] and (guessed_prompt or not is_dialogue)

@@ -150,7 +150,8 @@ def _choose_rule(rows: Sequence[Row], options: ReadOptions, where: str) -> RowRu
         if not _may_hold_text(rows, keys, numbers=True):
             raise UserError(f"{where}: {column} holds no text. {_choices(rows, '--data.column')}")
         return RowRule((keys,))
-    if rule := conventional_rule(rows):
+    rule = conventional_rule(rows)
+    if rule:
         return rule
     names = [name for name in _names(rows) if any(_is_words(row.get(name)) for row in rows)]
     nested = (item for row in rows for item in row.items() if isinstance(item[1], list | Mapping))
@@ -176,14 +177,15 @@ def conventional_rule(rows: Sequence[Row]) -> RowRule | None:
 
 
 def _require_main_text(rows: Sequence[Row], read: list[str], sizes: Mapping[str, int] | None, where: str) -> None:
-    """Ask the user if the guessed columns leave out more text than they hold, or the other half of a dialogue."""
+    """Refuse a guess that leaves out more text than it reads, or the other half of a dialogue."""
     names = _names(rows)
     others = [name for name in names if name not in read]
     lengths = {name: sum(_prose_length(name, row.get(name)) for row in rows) for name in others}
     read_length = sum(len(_value_text(row.get(name), name) or "") for row in rows for name in read)
-    if sizes is not None:
+    if sizes is not None:  # the rows are only an example of a schema
         lengths = {name: sizes.get(name, 0) for name in others if lengths[name]}
         read_length = sum(sizes.get(name, 0) for name in read)
+    # A question or an answer alone is half of a dialogue.
     is_half = plain(read[-1]) in ("question", "answer") and sum(plain(name) not in _PREAMBLE for name in read) == 1
     unread = [
         name for name in others if lengths.get(name, 0) > read_length or (is_half and _DIALOGUE.fullmatch(plain(name)))
@@ -254,11 +256,13 @@ def _keys_of(rows: Sequence[Row], path: str) -> Keys | None:
     if whole := _key(names, path):  # a column may have a dot in its name
         return (whole,)
     first, *rest = path.split(".")
-    if not (column := _key(names, first)):
+    column = _key(names, first)
+    if not column:
         return None
     values = [row.get(column) for row in rows]
     for key in rest:
-        if not (values := [value for value in values if value not in (None, [], {})]):
+        values = [value for value in values if value not in (None, [], {})]
+        if not values:
             break  # these rows are empty here, but later ones may have the path
         items = [item for value in values if isinstance(value, list) and key.isdecimal() for item in value]
         values = items + [value[name] for value in values if isinstance(value, Mapping) and (name := _key(value, key))]

@@ -182,7 +182,7 @@ def _can_start_anywhere(codec: str) -> bool:
 
 
 def blocks(text: TextIO) -> Iterator[str]:
-    return iter(partial(text.read, BLOCK), "")
+    return iter(partial(text.read, PASSAGE), "")
 
 
 def passages(texts: Iterable[str], first: bool, last: bool) -> Iterator[Passage]:
