@@ -59,12 +59,6 @@ class ColumnUse:
     read: set[str] = field(default_factory=set)
     ignored: set[str] = field(default_factory=set)
 
-    def describe(self) -> str:
-        """One line for the run's header."""
-        line = f"columns read: {first_few(sorted(self.read), 20)}"
-        ignored = sorted(self.ignored - self.read)
-        return f"{line}; not read: {first_few(ignored, 20)}" if ignored else line
-
 
 def read_conversations(
     path: Path,

@@ -59,7 +59,6 @@ class Part:
 class Collection(ABC):
     """The files of one source, on this machine or on the Hub."""
 
-    rules = 2
     streamed: ClassVar[bool]
     where: str  # the source's name in messages
     version: str  # a commit, or a digest of the content

@@ -141,7 +141,7 @@ def test_a_guess_that_would_drop_content_is_refused_and_both_remedies_work(tmp_p
     assert (
         read(path, columns_in(without), use=use) == [exchange("Hi\n\nyou" if "input" in extra else "Hi", "Hello")] * 3
     )
-    assert use.describe().endswith(f"not read: {name}")
+    assert use.ignored - use.read == {name}
 
 
 def test_following_each_remedy_in_turn_reads_every_column(tmp_path):
@@ -194,7 +194,8 @@ def test_preference_pairs_are_refused_until_the_answer_is_named(tmp_path, row):
 def test_harmless_columns_are_named_and_change_nothing(tmp_path, row, described):
     use = ColumnUse()
     assert read(save(tmp_path, [row] * 2), use=use) == [[USER, ANSWER]] * 2
-    assert use.describe() == f"columns read: {described}"
+    read_names, _, unread_names = described.partition("; not read: ")
+    assert (", ".join(sorted(use.read)), ", ".join(sorted(use.ignored - use.read))) == (read_names, unread_names)
 
 
 @pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])

@@ -1,3 +1,0 @@
-from lm_lightning.data.readers.base import RECORDS, format_of
-
-__all__ = ["RECORDS", "format_of"]
