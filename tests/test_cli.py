@@ -69,6 +69,18 @@ def test_a_budget_on_the_command_line_replaces_the_configs(tmp_path, story, budg
     assert "val/bpb" in rows(tmp_path)[-1]
 
 
+def test_the_last_place_that_gives_a_budget_replaces_the_others(tmp_path):
+    (tmp_path / "tokens.yaml").write_text("max_tokens: 5")
+
+    def budget(*words):
+        config = options.parse(options.run_parser("fit"), ["-c", "configs/finetune.yaml", *map(str, words)])
+        return config.trainer.max_epochs, config.least_steps, config.max_tokens, config.trainer.max_steps
+
+    assert budget("--max_tokens", "null") == (2, 20, None, -1)
+    assert budget(f"--config={tmp_path / 'tokens.yaml'}") == (None, None, 5, -1)
+    assert budget("-c", tmp_path / "tokens.yaml", "--trainer", "{max_steps: 3}") == (None, None, None, 3)
+
+
 def test_an_epoch_is_one_pass_over_the_text(tmp_path, story):
     run(*tiny(tmp_path, story, "--trainer.max_epochs", 2, "--data.batch_size", 32, steps=None))
     assert result(tmp_path)["train/tokens"] == pytest.approx(2 * 0.9 * story.stat().st_size, abs=32 * 32 + 64)

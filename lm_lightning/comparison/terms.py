@@ -32,7 +32,6 @@ RESERVED = {
 )
 # Prefixes of the options that do not affect a result. The global batch does, and is recorded separately.
 FREE = ("trainer.logger", "trainer.callbacks", "trainer.enable_progress_bar", "save_", "keep_checkpoints")
-FREE += ("config", "command_line")
 FREE_DATA = tuple(f"data.{name}" for name in Corpus.FREE_ON_RESUME)
 # Prefixes of the flags that are about the text, and so do not go to a probe.
 FOR_TEXT = ("--data", "--global_batch_size", "--val_every", "--sample_", "--trainer.limit_val", "--trainer.val_check")
@@ -220,5 +219,6 @@ def _as_flags(values: dict[str, Any]) -> list[str]:
 def _settings(config: Namespace) -> dict[str, Any]:
     """The options that can affect a result. An option that is a dict stays whole, so that a new key shows."""
     values = {name.replace(".init_args", ""): value for name, value in config.items()}
-    kept = {name: value for name, value in values.items() if not name.startswith(FREE + FREE_DATA)}
+    left_out = (*FREE, *FREE_DATA, "config", "command_line")
+    kept = {name: value for name, value in values.items() if not name.startswith(left_out)}
     return json.loads(json.dumps(kept, default=str))

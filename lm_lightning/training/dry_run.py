@@ -12,7 +12,7 @@ from lm_lightning.models import LanguageModel
 from lm_lightning.training import callbacks, console, hardware
 from lm_lightning.training.callbacks.loop_state import callbacks_of, step_has_ended
 from lm_lightning.training.fit import Run
-from lm_lightning.training.ranks import Ranks
+from lm_lightning.training.ranks import largest
 
 TIMED_STEPS = 5
 TIMED_SECONDS = 20  # slow steps are timed fewer times
@@ -20,10 +20,6 @@ TIMED_SECONDS = 20  # slow steps are timed fewer times
 
 class TimeSteps(L.Callback):
     """Stop the run once a few steps after its warm-up have been timed."""
-
-    def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
-        self.ranks = Ranks(trainer)
-        self.ends: list[float] = []
 
     def on_train_start(self, trainer: L.Trainer, model: LanguageModel) -> None:
         self.ends = [time.perf_counter()]
@@ -40,7 +36,8 @@ class TimeSteps(L.Callback):
         seconds = [end - start for start, end in pairwise(self.ends)]
         timed = seconds[warm_up:]
         self.seconds = timed or seconds[-1:]
-        trainer.should_stop = bool(self.ranks.largest(len(timed) >= TIMED_STEPS or sum(timed) > TIMED_SECONDS)[0])
+        is_enough = len(timed) >= TIMED_STEPS or sum(timed) > TIMED_SECONDS
+        trainer.should_stop = bool(largest(trainer, is_enough)[0])
 
 
 def dry_run(run: Run) -> None:

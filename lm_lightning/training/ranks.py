@@ -11,8 +11,9 @@ import lightning as L
 import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import ParallelStrategy
 
-from lm_lightning.errors import UserError
+from lm_lightning.errors import UserError, explained
 
 _groups: WeakKeyDictionary = WeakKeyDictionary()  # the Gloo group of each trainer
 
@@ -28,43 +29,35 @@ class Followed(SystemExit):
         super().__init__(1)
 
 
-class Ranks:
-    """Communicates over a Gloo group on the CPU, so that agreeing never waits for a GPU."""
+def largest(trainer: L.Trainer, *values: float) -> list[float]:
+    """For each value, the largest that any rank has. The ranks talk over Gloo, so that they never wait for a GPU."""
+    if trainer.world_size == 1:
+        return list(values)
+    if trainer not in _groups:
+        problem = "the ranks cannot reach each other over Gloo; set GLOO_SOCKET_IFNAME to their interface, such as eth0"
+        with explained(problem, RuntimeError):
+            _groups[trainer] = dist.new_group(backend="gloo")
+    tensor = torch.tensor(values, dtype=torch.float64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, _groups[trainer])
+    return tensor.tolist()
 
-    def __init__(self, trainer: L.Trainer) -> None:
-        if trainer.world_size > 1 and trainer not in _groups:
-            try:
-                _groups[trainer] = dist.new_group(backend="gloo")
-            except RuntimeError as error:
-                raise UserError(
-                    f"the ranks cannot reach each other over Gloo ({str(error)[:150]}): set GLOO_SOCKET_IFNAME to the "
-                    "network interface that joins the nodes, such as eth0"
-                ) from error
-        self.group = _groups.get(trainer)
 
-    def largest(self, *values: float) -> list[float]:
-        """For each value, the largest that any rank has."""
-        if self.group is None:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
-        return tensor.tolist()
-
-    @contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """If the block fails on one rank, as a write to a full disk does, stop every rank."""
-        try:
-            yield
-        except (UserError, OSError) as error:
-            self.largest(True)
-            raise SharedError(str(error)) from error
-        if self.largest(False)[0]:
-            raise Followed
+@contextmanager
+def failing_together(trainer: L.Trainer) -> Iterator[None]:
+    """If the block fails on one rank, as a write to a full disk does, stop every rank."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        largest(trainer, True)
+        raise SharedError(str(error)) from error
+    if largest(trainer, False)[0]:
+        raise Followed
 
 
 def started_by_rank_zero(trainer: L.Trainer) -> bool:
     """Whether Lightning started this process, and not torchrun or SLURM."""
-    environment = getattr(trainer.strategy, "cluster_environment", None)
+    strategy = trainer.strategy
+    environment = strategy.cluster_environment if isinstance(strategy, ParallelStrategy) else None
     return isinstance(environment, LightningEnvironment) and trainer.local_rank > 0
 
 

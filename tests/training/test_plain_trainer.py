@@ -230,6 +230,31 @@ def test_a_plain_data_loader_trains_for_max_epochs(form):
     assert model.results["val/loss"] == pytest.approx(loss, rel=1e-5) and loss < 1 and "val/bpb" not in model.results
 
 
+class Foreign(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(257, 257)
+
+    def training_step(self, batch, batch_idx):
+        logits = torch.nn.functional.dropout(self.table(batch["inputs"]))
+        return torch.nn.functional.cross_entropy(logits.mT, batch["targets"])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+def test_a_module_that_is_not_ours_stops_on_a_signal_and_resumes_exactly(make):
+    def fit_foreign(*more, ckpt_path=None):
+        _, corpus = make()
+        ours = callbacks.SafeSignals("stop.ckpt"), callbacks.ExactResume(), callbacks.ClosingValidation()
+        callbacks.OutOfMemoryRetry().fit(trainer(*ours, *more, max_steps=4), model := Foreign(), corpus, ckpt_path)
+        return model
+
+    with pytest.raises(SystemExit):
+        fit_foreign(Signal(step=1))
+    assert_same_weights(fit_foreign(ckpt_path="stop.ckpt"), fit_foreign())
+
+
 def test_a_corpus_needs_max_steps(make):
     with pytest.raises(UserError, match="set the trainer's max_steps"):
         trainer(max_epochs=2).fit(*make())

@@ -251,7 +251,7 @@ def test_a_run_that_diverged_fails_also_when_it_is_run_again(tmp_path, story, ex
     for _ in range(2):
         with pytest.raises(UserError, match=f"diverged.*{message}"):
             run(*tiny(tmp_path, story, *extra))
-    assert not (tmp_path / "result.json").exists()
+    assert not (tmp_path / "result.json").exists() and message in (tmp_path / "diverged.txt").read_text()
 
 
 def test_a_loss_that_stays_blown_up_stops_the_run_soon_and_a_spike_does_not(tmp_path, story, capsys):

@@ -14,7 +14,7 @@ from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.training.callbacks.loop_state import is_ending, step_has_ended, validates_after
 from lm_lightning.training.loggers import run_loggers
-from lm_lightning.training.ranks import Ranks
+from lm_lightning.training.ranks import failing_together, largest
 from lm_lightning.training.run.folder import RunFolder
 
 
@@ -67,7 +67,6 @@ class Checkpoints(Checkpoint):
         self.best_score = math.inf
 
     def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
-        self.ranks = Ranks(trainer)
         self.model = model
         self._saved_at = time.monotonic()
 
@@ -79,7 +78,7 @@ class Checkpoints(Checkpoint):
         if not step_has_ended(trainer, batch_idx) or validation_follows:
             return
         is_late = bool(self.every_minutes and time.monotonic() - self._saved_at > 60 * self.every_minutes)
-        if self.ranks.largest(is_late)[0] or (self.every_steps and step % self.every_steps == 0):
+        if largest(trainer, is_late)[0] or (self.every_steps and step % self.every_steps == 0):
             self.save(trainer)
 
     def on_validation_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
@@ -114,10 +113,10 @@ class Checkpoints(Checkpoint):
         if not paths:
             return
 
-        with self.ranks.failing_together():
+        with failing_together(trainer):
             for logger in run_loggers(trainer):
                 logger.sync()  # so that no row up to this step can be lost
-        with self.ranks.failing_together():
+        with failing_together(trainer):
             try:
                 trainer.save_checkpoint(paths[0], weights_only=False)
             except (UserError, OSError):

@@ -7,7 +7,7 @@ import lightning as L
 
 from lm_lightning.models import LanguageModel
 from lm_lightning.storage import RUN
-from lm_lightning.training.callbacks.loop_state import is_ending, step_has_ended
+from lm_lightning.training.callbacks.loop_state import is_logged, step_has_ended
 from lm_lightning.training.ranks import SharedError
 
 
@@ -40,8 +40,7 @@ class StopOnDivergence(L.Callback):
             loss = float(outputs["loss"]) * trainer.accumulate_grad_batches
             self.first_loss = trainer.strategy.broadcast(loss)
         # Reading the count waits for the device, so it is read only where logging has waited already.
-        is_logged = step % (trainer.log_every_n_steps or 10) == 0 or is_ending(trainer)
-        if not (is_logged and step_has_ended(trainer, batch_idx)):
+        if not (step_has_ended(trainer, batch_idx) and is_logged(trainer, if_never=10)):
             return
         streak = int(model.totals.skipped_in_a_row)
         if streak >= self.max_skipped_steps:

@@ -28,6 +28,12 @@ def is_ending(trainer: L.Trainer) -> bool:
     return trainer.global_step == trainer.max_steps or (trainer.should_stop and may_stop)
 
 
+def is_logged(trainer: L.Trainer, if_never: int = 0) -> bool:
+    """Whether the step that has just ended gets a row in the logs. `if_never` stands in for an interval of 0."""
+    every = trainer.log_every_n_steps or if_never  # type: ignore[attr-defined]
+    return bool(every and trainer.global_step % every == 0) or is_ending(trainer)
+
+
 def validates_after(trainer: L.Trainer, step: int) -> bool:
     """Whether `val_check_interval` puts a validation after this step."""
     interval = trainer.val_check_interval

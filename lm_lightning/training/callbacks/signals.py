@@ -16,7 +16,7 @@ import lightning as L
 from lm_lightning.data.background import stop_requested
 from lm_lightning.errors import UserError
 from lm_lightning.training.callbacks.loop_state import weights_may_be_swapped
-from lm_lightning.training.ranks import Followed, Ranks, SharedError
+from lm_lightning.training.ranks import Followed, SharedError, largest
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
@@ -55,7 +55,6 @@ class SafeSignals(L.Callback):
 
     def _install(self, trainer: L.Trainer) -> None:
         """Lightning has just installed its handlers, so ours replace them."""
-        self.ranks = Ranks(trainer)
         self._launcher = trainer.strategy.launcher
         self._pid = os.getpid()
         if threading.current_thread() is threading.main_thread() and not self._previous_handlers:
@@ -77,7 +76,7 @@ class SafeSignals(L.Callback):
 
     def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, batch: Any, batch_idx: int) -> None:
         self._is_fetching = False
-        signum, failed = self.ranks.largest(self.signum, False)  # a rank that got no batch answers in `on_exception`
+        signum, failed = largest(trainer, self.signum, False)  # a rank that got no batch answers in `on_exception`
         self.signum = self.signum or int(signum)
         if failed or (signum and batch_idx % trainer.accumulate_grad_batches == 0):
             self.save(trainer)
@@ -90,7 +89,7 @@ class SafeSignals(L.Callback):
         """A pre-empted job has no time to finish a long validation. `ExactResume` repeats it."""
         if trainer.state.fn != "fit" or weights_may_be_swapped(trainer):
             return
-        if signum := int(self.ranks.largest(self.signum)[0]):
+        if signum := int(largest(trainer, self.signum)[0]):
             if not trainer.sanity_checking:  # before step 1 there is nothing to save
                 self.save(trainer)
             raise Stopped(signum)
@@ -99,7 +98,7 @@ class SafeSignals(L.Callback):
         try:
             is_ours_alone = isinstance(error, UserError) and not isinstance(error, SharedError)
             if self._is_fetching and trainer.training and is_ours_alone:
-                self.signum = int(self.ranks.largest(self.signum, True)[0])
+                self.signum = int(largest(trainer, self.signum, True)[0])
                 self.save(trainer)
                 self.data_failed = True
         finally:

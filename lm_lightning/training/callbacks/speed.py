@@ -10,8 +10,8 @@ from lm_lightning.batch import as_batch
 from lm_lightning.models import LanguageModel
 from lm_lightning.storage import RUN
 from lm_lightning.training import hardware
-from lm_lightning.training.callbacks.loop_state import corpus_of, is_ending, step_has_ended
-from lm_lightning.training.ranks import Ranks
+from lm_lightning.training.callbacks.loop_state import corpus_of, is_logged, step_has_ended
+from lm_lightning.training.ranks import largest
 
 GUESSED_STEPS = 1000  # the length of a timed schedule, until a step has been timed
 
@@ -59,8 +59,7 @@ class Speed(L.Callback):
         if step_has_ended(trainer, batch_idx):
             self.total.tokens += self._step_tokens
             self._step_tokens = 0
-            every = trainer.log_every_n_steps
-            if (every and trainer.global_step % every == 0) or is_ending(trainer):
+            if is_logged(trainer):
                 model.report(self.metrics(since=self._reported))
                 self._reported = replace(self.total)
 
@@ -121,7 +120,6 @@ class TimeBudget(L.Callback):
         self._first_step = 0
 
     def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
-        self.ranks = Ranks(trainer)
         model.acceleration.budget_seconds = self.seconds
         self._plan(trainer, model, 0, spent=0, step_seconds=0)
 
@@ -137,7 +135,7 @@ class TimeBudget(L.Callback):
     ) -> None:
         if not step_has_ended(trainer, batch_idx):
             return
-        (spent,) = self.ranks.largest(self.speed.total.seconds)
+        (spent,) = largest(trainer, self.speed.total.seconds)
         timed_steps = trainer.global_step - self._first_step - 1  # the first step is slow, so it is left out
         if not timed_steps:
             self._warm_at = spent
@@ -145,9 +143,8 @@ class TimeBudget(L.Callback):
 
     def _plan(self, trainer: L.Trainer, model: LanguageModel, step: int, spent: float, step_seconds: float) -> None:
         left = max(0, self.seconds - spent)
-        to_come = round(left / step_seconds) if step_seconds else GUESSED_STEPS
-        if not left:
-            to_come = 0
+        guess = GUESSED_STEPS if left else 0
+        to_come = round(left / step_seconds) if step_seconds else guess
         limit = trainer.max_steps if trainer.max_steps > 0 else step + to_come
         model.total_steps = min(limit, step + to_come)
         trainer.should_stop = trainer.should_stop or not to_come

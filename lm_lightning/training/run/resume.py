@@ -20,7 +20,7 @@ from lm_lightning.models import LanguageModel
 from lm_lightning.optim import OptimSettings
 from lm_lightning.step.weights import import_class
 from lm_lightning.training import hardware
-from lm_lightning.training.ranks import Ranks
+from lm_lightning.training.ranks import largest
 from lm_lightning.training.run.folder import ANOTHER, RunFolder
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class RunRecord(L.Callback):
     def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
         step, used = (self.start.step, self.start.run["hardware"]) if self.start else (0, [])
         require(
-            Ranks(trainer).largest(step, -step) == [step, -step],
+            largest(trainer, step, -step) == [step, -step],
             "the ranks found different checkpoints: all nodes must share the run folder",
         )
         self.record["hardware"] = sorted({*used, hardware.device_name(trainer.strategy.root_device)})
