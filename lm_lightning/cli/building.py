@@ -45,14 +45,6 @@ def training_corpus(config: Namespace) -> Corpus:
     return corpus
 
 
-def share_tokenizer(config: Namespace, corpus: Corpus) -> None:
-    ModelBuilder(config).share_tokenizer(corpus)
-
-
-def build_model(config: Namespace, corpus: Corpus) -> LanguageModel:
-    return ModelBuilder(config).build(corpus)
-
-
 def build_objective(config: Namespace) -> Objective:
     cls, arguments = class_and_arguments(config, "objective")
     return cls(**arguments)

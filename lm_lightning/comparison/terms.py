@@ -160,7 +160,9 @@ def _terms(parser: options.Parser, request: Request, later: list[str], label: st
     equal = ("data.", "max_tokens", "max_seconds", *SHARED)
     shared = {name: value for name, value in _settings(first).items() if name.startswith(equal)}
     shared |= {"the global batch": plan.global_batch}
-    shared |= {"the text's version": " ".join(each.version[:12] for each in corpus.text.collections)}
+    identity = corpus.identity()
+    shared["the text's version"] = " ".join(source["revision"][:12] for source in identity["sources"])
+    shared["the sources' weights"] = json.dumps(identity.get("shares"))
     limits = [f"{tokens:,} tokens"] if tokens else []
     length = " or ".join(limits + ([f"{first.max_seconds:g} seconds"] if first.max_seconds else []))
     about_corpus = f"Corpus: {'; '.join(corpus.summary().splitlines())}."

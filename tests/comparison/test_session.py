@@ -85,6 +85,17 @@ def test_finished_runs_are_kept_when_seeds_are_added_and_other_settings_are_refu
     assert len(started) == 4
 
 
+def test_other_conversations_are_refused_too(started):
+    def compare(answer):
+        Path("chats.jsonl").write_text("".join(f'{{"prompt": "Q{n}", "completion": "{answer}"}}\n' for n in range(40)))
+        chats = ["--with", "configs/data/chat.yaml", "--data.path", "chats.jsonl", "--data.seq_len", "64"]
+        run(["compare", "a.yaml", *chats, "--max_tokens=1", "--seeds=1", "--sample_tokens=0", "--output=out"])
+
+    compare("yes")
+    with pytest.raises(UserError, match="the text's version was"):
+        compare("no")
+
+
 def test_a_failed_run_is_named_and_the_others_are_still_ranked(started):
     Path("b.yaml").write_text(Path("b.yaml").read_text().replace("trainer:", "trainer:\n  val_check_interval: -1"))
     with pytest.raises(UserError, match=r"b-seed0 failed .*val_check_interval"):

@@ -9,7 +9,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lm_lightning.cli import building, options, sizing
-from lm_lightning.data import leaks, state
+from lm_lightning.data import leaks
 from lm_lightning.errors import require
 from lm_lightning.migrate_cli import run_precision
 from lm_lightning.models.base import PRECISION_WARNINGS
@@ -92,7 +92,6 @@ def build_run(parser: options.Parser, config: Namespace, folder: RunFolder) -> R
     model = builder.build(corpus)
     if start:
         corpus.load_state_dict(start.checkpoint[type(corpus).__qualname__])  # refuses a changed text
-        corpus.inherited = state.trained_text(start.checkpoint)
 
     trained_share = None
     if trainer.limit_val_batches:

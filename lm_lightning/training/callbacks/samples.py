@@ -56,7 +56,7 @@ class Samples(L.Callback):
             model.reshard()  # type: ignore[operator]
 
     def _sample(self, model: LanguageModel, corpus: Corpus | None) -> None:
-        examples = corpus.held_out_prompts() if hasattr(corpus, "held_out_prompts") else []
+        examples = corpus.held_out_prompts() if corpus else []
         if examples:
             self.transcript = self._answer(model, examples)
             return

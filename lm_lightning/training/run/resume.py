@@ -15,7 +15,6 @@ import yaml
 from lm_lightning import storage
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
-from lm_lightning.migrate_cli import run_record
 from lm_lightning.models import LanguageModel
 from lm_lightning.optim import OptimSettings
 from lm_lightning.step.weights import import_class
@@ -90,7 +89,6 @@ def _read(path: Path) -> Start:
     checkpoint = storage.read_checkpoint(path)
     run = checkpoint.get(storage.RUN, {})
     require("config" in run, f"{path} holds no run that fit can resume: start from its weights with --model.init_from")
-    run_record(run)
     large = (*storage.WEIGHTS, "averaging_state", "optimizer_states", "callbacks")
     small = {key: value for key, value in checkpoint.items() if key not in large}
     return Start(path, checkpoint["global_step"], small, run, run["named"])

@@ -1,3 +1,0 @@
-from lm_lightning.training.run.plan import BUDGETS
-
-__all__ = ["BUDGETS"]
