@@ -63,7 +63,12 @@ class LmLightningForCausalLM(PreTrainedModel, GenerationMixin):
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
-        cls, pretrained_model_name_or_path: Any, *, model: Any = None, output_loading_info: bool = False, **kwargs: Any
+        cls,
+        pretrained_model_name_or_path: Any,
+        *,
+        model: str | type[LanguageModel] | None = None,
+        output_loading_info: bool = False,
+        **kwargs: Any,
     ) -> Any:
         # As a keyword, `model` would also end up in the generation config.
         result: Any = super().from_pretrained(pretrained_model_name_or_path, model, output_loading_info=True, **kwargs)
