@@ -51,9 +51,7 @@ def _text_state(stored: Stored, checkpoint: Stored) -> Stored:
         size = _validation_bytes(checkpoint, old["name"] if len(stored["sources"]) > 1 else None)
         if size is not None:
             text["held_out_bytes"] = size
-        # The first format hashed its options in another way. For local text the size of the validation text stands in
-        # for the options, so that a run can go on when it has to name a column or an encoding that used to be guessed.
-        if not is_first and (old["streamed"] or size is None):
+        if not is_first:  # the first format hashed the options in another way
             text["selection"] = old["selection"]
 
         source = text | {key: old[key] for key in ("asked_revision", "cursor", "used", "windows") if key in old}

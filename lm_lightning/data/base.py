@@ -53,7 +53,7 @@ class Corpus(BatchSource):
 
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"batch_size", "num_workers", "cache_dir", "cache_gb", "retry_seconds"}
-        | {"path", "validation_path", "sources", "encoding", "column"}
+        | {"path", "validation_path", "sources", "column"}
     )
     """The options that may change on resume. Those that name the text may, because the text itself is compared."""
     usual_tokenizer: str = "gpt2"

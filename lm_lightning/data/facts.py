@@ -23,7 +23,9 @@ def render(facts: Facts) -> str:
         lines += _source_lines(source)
     if "conversations" in facts:
         lines += _chat_lines(facts["name"], facts["conversations"])
-    return printable("\n".join(lines) or facts.get("task", facts["name"]))
+    if not lines:  # a generated corpus
+        lines = [facts.get("task", facts["name"])]
+    return printable("\n".join(lines))
 
 
 def _source_lines(source: Facts) -> Iterator[str]:
@@ -42,7 +44,8 @@ def _source_lines(source: Facts) -> Iterator[str]:
     )
 
     among = "" if source["sampled_rows"] is None else f" in a sample of {source['sampled_rows']:,}"
-    left_out = [f"{count:,}{among}: {reason}" for reason, count in Counter(source["dropped"]).most_common()]
+    dropped: Counter[str] = Counter(source["dropped"])
+    left_out = [f"{count:,}{among}: {reason}" for reason, count in dropped.most_common()]
     if names := [Path(file["path"]).name for file in source["passed_over"]]:
         left_out.append(f"{len(names):,} passed over ({first_few(names, 1)})")
     if left_out:

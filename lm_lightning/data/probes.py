@@ -4,7 +4,7 @@ import math
 import zlib
 from functools import cached_property
 from itertools import accumulate, permutations
-from typing import Any
+from typing import Any, Protocol, cast
 
 import lightning as L
 import numpy as np
@@ -216,42 +216,51 @@ class StateTracking(Probe):
         return "parity" if self.elements == 2 else f"composed permutations of {self.elements} elements"
 
 
+class _Model(Protocol):
+    """What `Accuracy` needs of a `LanguageModel`, which `data` does not import."""
+
+    max_len: int | None
+    results: dict[str, float]
+
+    def report(self, metrics: dict[str, float]) -> None: ...
+
+
 class Accuracy(L.Callback):
     """Reports `val/accuracy`, the share of answers for which the likeliest token is right, and `val/chance`.
 
     `val/accuracy_2x` is the same on sequences twice as long. It is left out if the model refuses that length.
     """
 
-    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """Score before the validation batches, while a callback such as `WeightAveraging` has its weights in place."""
-        model, probe, self.scores = pl_module, trainer.datamodule, {}
+        self.scores: dict[str, float] = {}
+        probe = trainer.datamodule  # type: ignore[attr-defined]
         if trainer.sanity_checking or not isinstance(probe, Probe):  # the trainer may have moved on to another corpus
             return
         prefix = "test" if trainer.testing else "val"
         self.scores[f"{prefix}/chance"] = probe.chance
+        max_len = cast(_Model, pl_module).max_len
         for factor in (1, *probe.longer):
-            if model.max_len is None or factor * probe.seq_len <= model.max_len:
+            if max_len is None or factor * probe.seq_len <= max_len:
                 name = "accuracy" if factor == 1 else f"accuracy_{factor}x"
-                self.scores[f"{prefix}/{name}"] = _accuracy(trainer, model, factor)
+                self.scores[f"{prefix}/{name}"] = _accuracy(trainer, pl_module, probe, factor)
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        model = cast(_Model, pl_module)
         if self.scores and trainer.state.fn == "fit":
-            pl_module.report(self.scores)
+            model.report(self.scores)
         elif self.scores:  # `Trainer.validate` returns what went through `log`
-            pl_module.results |= self.scores
+            model.results |= self.scores
             pl_module.log_dict(self.scores)
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_epoch_end = on_validation_epoch_end
 
 
-def _accuracy(trainer: Any, model: Any, factor: int) -> float:
-    probe = trainer.datamodule
-    split: Split = "test" if trainer.testing else "validation"
+def _accuracy(trainer: L.Trainer, model: L.LightningModule, probe: Probe, factor: int) -> float:
+    windows = probe.scoring_windows("test" if trainer.testing else "validation", factor)
     counts = torch.zeros(2, dtype=torch.long, device=model.device)  # right answers, and all answers
-    for batch in ScoringLoader(
-        probe.scoring_windows(split, factor), max(1, probe.batch_size // factor), Rank.of(trainer)
-    ):
+    for batch in ScoringLoader(windows, max(1, probe.batch_size // factor), Rank.of(trainer)):
         inputs, targets = batch["inputs"].to(model.device), batch["targets"].to(model.device)
         with trainer.precision_plugin.forward_context():
             guesses = model(inputs).argmax(-1)

@@ -18,7 +18,7 @@ from typing import Any
 from lm_lightning.data.corpus_text import Pins
 from lm_lightning.data.fingerprints import UNKNOWN, TrainedText
 from lm_lightning.data.windows import Cursor, Position, Positions
-from lm_lightning.errors import require
+from lm_lightning.errors import UserError, require
 from lm_lightning.migrate_data import DATA_FORMAT, data_state, is_data_state
 
 State = dict[str, Any]
@@ -70,7 +70,7 @@ def compare(state: State, identity: dict[str, Any], locations: list[str]) -> lis
         )
     for name in _changed(state["settings"], identity):
         change = "" if name in DIGESTS else f" ({state['settings'][name]} then, {identity[name]} now)"
-        require(False, f"The data's {name} is not what the run was started with{change}: {ADVICE}")
+        raise UserError(f"The data's {name} is not what the run was started with{change}: {ADVICE}")
     return [index for index, source in enumerate(sources) if _reads_differently(*source)]
 
 

@@ -8,7 +8,7 @@ from lm_lightning import storage
 from lm_lightning.cli import building, options
 from lm_lightning.cli.outputs import check_output
 from lm_lightning.data import Corpus
-from lm_lightning.data.facts import render
+from lm_lightning.data.facts import Facts, render
 from lm_lightning.errors import printable, require_positive
 
 
@@ -20,9 +20,10 @@ def inspect(argv: list[str]) -> None:
     check_output(config.output, "report", corpus.text.local_files())
     budget, tokenizer = _budget_tokens(config, corpus), corpus.tokenizer
 
-    facts = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size, "budget_tokens": budget}
-    report = facts | corpus.facts(in_full=True) | {"warnings": list(corpus.warnings())}
-    for part in [report["conversations"]] if "conversations" in report else report["sources"]:
+    report: Facts = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size, "budget_tokens": budget}
+    report |= corpus.facts(in_full=True) | {"warnings": list(corpus.warnings())}
+    parts = [report["conversations"]] if "conversations" in report else report["sources"]
+    for part in parts:
         is_counted = budget and part["pass_tokens"]
         part["passes"] = budget * part.get("share", 1) / part["pass_tokens"] if is_counted else None
 

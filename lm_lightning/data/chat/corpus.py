@@ -89,7 +89,7 @@ class Chat(Corpus):
         self._pins = Pins(today=date.today().isoformat())
 
     def make_text(self, pins: Pins) -> "ChatText":
-        return ChatText(self, pins, [self.source.label])
+        return ChatText(self, pins)
 
     def layout(self) -> CorpusLayout:
         return super().layout()._replace(has_prompts=True, is_packed=self.pack)
@@ -129,6 +129,10 @@ class ChatText(CorpusText):
     """The conversations of one source. All of them are tokenised at once, and kept in memory."""
 
     corpus: Chat
+
+    def __init__(self, corpus: Chat, pins: Pins) -> None:
+        super().__init__(corpus, pins, [corpus.source.label])
+        self._packed: dict[tuple[str, int, int], list[list[int]]] = {}
 
     @cached_property
     def files(self) -> Collection:
@@ -184,13 +188,16 @@ class ChatText(CorpusText):
 
     def _windows(self, split: str, seed: int) -> ChatWindows:
         found, seq_len = self.conversations(split), self.corpus.seq_len
-        if self.corpus.pack:
-            members = pack(found.lengths, seq_len, np.random.default_rng([seed, 0]))
-        else:
+        if not self.corpus.pack:
             members = [[index] for index in range(len(found))]
+        elif (split, seed, seq_len) in self._packed:
+            members = self._packed[split, seed, seq_len]
+        else:
+            members = pack(found.lengths, seq_len, np.random.default_rng([seed, 0]))
+            self._packed[split, seed, seq_len] = members
         return ChatWindows(found, members, seq_len, self.tokenizer.byte_lengths, self.corpus.pack)
 
-    @cached_property
+    @property
     def _training(self) -> ChatWindows:
         return self._windows("train", self.corpus.seed)
 
