@@ -40,9 +40,10 @@ class Corpus(BatchSource):
         cache_dir: Where tokens are kept. By default $LM_LIGHTNING_CACHE, else the user's cache folder.
         cache_gb: The size above which shards of streamed text are deleted, least recently used first.
         insert_separator: Where each training document gets a separator token.
-        separator_id: The separator, by default the tokenizer's end-of-text token.
+        separator_id: The separator, by default the tokenizer's end-of-text token. If this id also stands for text,
+            `train/bpb` leaves that text out, and `val/bpb` counts it.
         min_chars: Shorter documents are left out.
-        max_documents: Train on only this many documents of each source, and repeat them.
+        max_documents: Train on only this many documents of each source, and repeat them. Every seed keeps the same.
         max_tokens: Train on only this many tokens of each source, and repeat them.
         shuffle_documents: Windows are shuffled within groups of at least this many documents.
         val_bytes: The most text to score from each source. If null, a validation or test split is scored whole, and at

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from lm_lightning.data.cache import CacheFolder
 from lm_lightning.data.fingerprints import UNKNOWN, TrainedText
 from lm_lightning.data.windows import Positions, ScoringWindows, Split, Windows
-from lm_lightning.errors import require
+from lm_lightning.errors import UserError, require
 from lm_lightning.tokenization import Tokenizer, load_tokenizer
 from lm_lightning.tokenization.chat import Conversation, Message
 
@@ -98,10 +98,10 @@ class CorpusText:
         return load_tokenizer(name)
 
     def training_windows(self) -> Windows:
-        raise NotImplementedError("A corpus without sources must define training_windows()")
+        raise UserError(f"{type(self.corpus).__name__} has nothing to train on: define sources() or training_windows()")
 
     def scoring_windows(self, split: Split) -> ScoringWindows:
-        raise NotImplementedError("A corpus without sources must define scoring_windows()")
+        raise UserError(f"{type(self.corpus).__name__} has nothing to score: define sources() or scoring_windows()")
 
     def check(self, stage: str) -> None:
         """Raise the faults of the text. Afterwards, saving a checkpoint reads no text."""
