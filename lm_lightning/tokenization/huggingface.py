@@ -97,7 +97,7 @@ class HuggingFaceTokenizer(SubwordTokenizer):
             with TemporaryDirectory() as folder:
                 unpack(self.archive, folder)
                 return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend = tokenizers.Tokenizer.from_str(self.definition or "")
         backend.no_padding()
         backend.no_truncation()
         eos = None if self.eos_id is None else backend.id_to_token(self.eos_id)

@@ -34,12 +34,12 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, today: date | None = None) -> None:
         self.tokenizer = tokenizer
-        self.library = library = tokenizer.as_transformers if isinstance(tokenizer, HuggingFaceTokenizer) else None
         self.own: str | None = None  # the template that came with the tokenizer
         self.specials: dict[int, str] = {} if tokenizer.eos_id is None else {tokenizer.eos_id: END_OF_TEXT}
         self.names = self.specials  # the text of every added token, special or not
         self._variables = {"eos_token": END_OF_TEXT, "bos_token": ""}
-        if library is not None:
+        if isinstance(tokenizer, HuggingFaceTokenizer):
+            library = tokenizer.as_transformers
             added = library.added_tokens_decoder
             self.names = {token: each.content for token, each in added.items()}
             self.specials = {token: each.content for token, each in added.items() if each.special}
@@ -73,9 +73,10 @@ class ChatTemplate:
     def encode(self, text: str) -> list[int]:
         """Encode rendered text, in which the name of a special token is that token."""
         if isinstance(self.tokenizer, HuggingFaceTokenizer):
-            return self.tokenizer.checked(self.library.encode(text, add_special_tokens=False, verbose=False)).tolist()
+            ids = self.tokenizer.as_transformers.encode(text, add_special_tokens=False, verbose=False)
+            return self.tokenizer.checked(ids).tolist()
         first, *others = self.tokenizer.encode_batch(text.split(END_OF_TEXT))
-        return first.tolist() + [token for ids in others for token in (self._end_of_text, *ids.tolist())]
+        return first.tolist() + [token for part in others for token in (self._end_of_text, *part.tolist())]
 
     def text(self, ids: Iterable[int]) -> str:
         """Decode ids, with special tokens by their names."""
