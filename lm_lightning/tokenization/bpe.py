@@ -97,11 +97,8 @@ class RankTokenizer(SubwordTokenizer):
         return [ids[start + 1 : end] for start, end in pairwise([-1, *dividers, len(ids)])]
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int, *, keep_marks: bool = True) -> Tokenizer:
-    """Learn a vocabulary: the 256 bytes, then the merges, then EOS. The same texts always give the same ids.
-
-    Merges stay within words. `keep_marks=False` uses GPT-2's words, which end at every combining mark.
-    """
+def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """Learn a vocabulary: the 256 bytes, then the merges, then EOS. The same texts always give the same ids."""
     require(
         256 < vocab_size <= MAX_VOCAB_SIZE,
         f"--data.tokenizer bpe:{vocab_size} is out of range: the size must be from 257 (the bytes and a separator) "
@@ -114,7 +111,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int, *, keep_marks: bool = True)
             yield from TRAINING_CHUNK.findall(text)
 
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = _pre_tokenizer(MARKS_PATTERN if keep_marks else GPT2_PATTERN)
+    backend.pre_tokenizer = _pre_tokenizer(MARKS_PATTERN)
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size - 1,
         initial_alphabet=list(BYTE_OF_CHAR),
@@ -125,7 +122,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int, *, keep_marks: bool = True)
     tokens = [*byte_level_table(backend.get_vocab()), b""]
     if len(tokens) < vocab_size:
         log.info(f"The text has only enough distinct words for {len(tokens):,} of the {vocab_size:,} tokens asked for")
-    return RankTokenizer(f"bpe:{vocab_size}", MARKS_PATTERN if keep_marks else GPT2_PATTERN, tokens, len(tokens) - 1)
+    return RankTokenizer(f"bpe:{vocab_size}", MARKS_PATTERN, tokens, len(tokens) - 1)
 
 
 def printed(data: bytes) -> str:

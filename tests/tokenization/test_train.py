@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_lightning.errors import UserError
-from lm_lightning.tokenization import train_bpe
+from lm_lightning.tokenization import tokenizer_from_state, train_bpe
+from lm_lightning.tokenization.bpe import GPT2_PATTERN, MARKS_PATTERN
 from tests.tokenization.examples import PROSE
 
 
@@ -18,12 +19,12 @@ def test_training_is_repeatable_and_compresses_unseen_text():
 @pytest.mark.parametrize("word", ["किसान", "தமிழ்", "ที่นี่", "می\u200cخواهم", "cafe\u0301s"])
 def test_a_word_keeps_its_combining_marks_and_joiners(word):
     assert len(train_bpe([f" {word}" * 9], 400).encode(f" {word}")) == 1
-    assert len(train_bpe([f" {word}" * 9], 400, keep_marks=False).encode(f" {word}")) > 1
 
 
-@pytest.fixture(scope="module", params=[True, False])
+@pytest.fixture(scope="module", params=[MARKS_PATTERN, GPT2_PATTERN], ids=["marks", "gpt2"])
 def trained(request):
-    return train_bpe([PROSE[:20_000], " किसान  \n\n है।" * 50], 600, keep_marks=request.param)
+    state = train_bpe([PROSE[:20_000], " किसान  \n\n है।" * 50], 600).state()
+    return tokenizer_from_state(state | {"pattern": request.param})
 
 
 @given(text=st.text("किसान है।the's 12\n\t\u200d"))

@@ -1,3 +1,0 @@
-"""Moved. This file goes once its importers have followed."""
-
-from lm_lightning.tokenization.plain import SymbolTokenizer  # noqa: F401
