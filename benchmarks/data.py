@@ -46,9 +46,9 @@ def measure(path: str, tokenizer: Tokenizer, seq_len: int, batch_size: int) -> d
 
     with tempfile.TemporaryDirectory() as cache_dir:
         cold = corpus(cache_dir)
-        rates = {"cold": rate(lambda: seq_len * cold.orders[0].build())}  # with hashing and holding out
+        rates = {"cold": rate(lambda: seq_len * cold.text.orders[0].build())}  # with hashing and holding out
 
-        (files,), exclusions = cold.collections, cold.exclusions
+        (files,), exclusions = cold.text.collections, cold.text.exclusions
         texts = [each.text for part in files.all_parts() for each in exclusions.training_text(files, part, Counter())]
         rates["tokenizer"] = rate(lambda: sum(map(len, tokenizer.encode_batch(texts))))
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lm_lightning import migrate_cli, storage
+from lm_lightning import migrate, storage
 from lm_lightning.comparison.terms import Terms
 from lm_lightning.errors import UserError, require
 from lm_lightning.training.hardware import training_precision
@@ -45,9 +45,9 @@ def check_and_update(output: Path, rounds: list[tuple[Terms, set[str]]]) -> None
 
 def _read(path: Path) -> dict[str, Any]:
     if not path.exists():
-        return {"format": migrate_cli.COMPARISON_FORMAT, "cpu_precision": training_precision("cpu"), "rounds": {}}
+        return {"format": migrate.COMPARISON_FORMAT, "cpu_precision": training_precision("cpu"), "rounds": {}}
     try:
-        record = migrate_cli.comparison(json.loads(path.read_bytes()), path)
+        record = migrate.comparison(json.loads(path.read_bytes()), path)
         rounds = {label: _settings(each) for label, each in dict(record["rounds"]).items()}
         return record | {"cpu_precision": str(record["cpu_precision"]), "rounds": rounds}
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -19,7 +19,7 @@ from lm_lightning.data.sources.source import Source
 from lm_lightning.data.text.running import RunningText
 from lm_lightning.data.windows import NumberedWindows, Positions, ScoringWindows, Split, Windows
 from lm_lightning.errors import printable, require, require_positive
-from lm_lightning.migrate_data import data_state
+from lm_lightning.migrate import data_state
 from lm_lightning.tokenization import Tokenizer
 from lm_lightning.tokenization.chat import Conversation, Message
 

@@ -19,7 +19,7 @@ from lm_lightning.data.corpus_text import Pins
 from lm_lightning.data.fingerprints import UNKNOWN, TrainedText
 from lm_lightning.data.windows import Cursor, Position, Positions
 from lm_lightning.errors import UserError, require
-from lm_lightning.migrate_data import DATA_FORMAT, data_state, is_data_state
+from lm_lightning.migrate import DATA_FORMAT, data_state, is_data_state
 
 State = dict[str, Any]
 

@@ -10,7 +10,7 @@ import tiktoken
 from huggingface_hub import errors
 from tokenizers import Tokenizer as Backend
 
-from lm_lightning import migrate_loggers as migrate
+from lm_lightning import migrate
 from lm_lightning.errors import UserError, explained, require
 from lm_lightning.tokenization.base import END_OF_TEXT, STATE_VERSION, Tokenizer
 from lm_lightning.tokenization.bpe import GPT2_PATTERN, RankTokenizer, byte_level_table

@@ -10,7 +10,7 @@ import pytest
 
 from lm_lightning import UserError
 from lm_lightning.data import Chat, FineWeb, LocalText, MixedStream, Recall
-from lm_lightning.migrate_data import migrate_data
+from lm_lightning.migrate import data_state
 from lm_lightning.tokenization import load_tokenizer
 from tests.data.corpora import prose, windows, write, write_folder, write_records
 from tests.finetune.chats import exchange, write_colours, write_rows
@@ -36,11 +36,9 @@ def as_release_1(corpus, streamed=False):
 def after_scoring(state, size):
     """The state as it loads from the checkpoint of a run that scored `size` bytes of validation text."""
     run = {"config": {"trainer": {"limit_val_batches": None}, "data": {}}}
-    migrated = migrate_data(
-        {"Corpus": state, "lm_lightning": {"results": {"val/bytes": size}}, "lm_lightning_run": run}
-    )
-    assert migrate_data(migrated) == migrated
-    return migrated["Corpus"]
+    migrated = data_state(state, {"lm_lightning": {"results": {"val/bytes": size}}, "lm_lightning_run": run})
+    assert data_state(migrated) == migrated
+    return migrated
 
 
 @pytest.mark.parametrize("version", [1, 2])

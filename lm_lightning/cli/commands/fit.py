@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lm_lightning.cli import building, options, sizing
 from lm_lightning.data import leaks
 from lm_lightning.errors import require
-from lm_lightning.migrate_cli import run_precision
+from lm_lightning.migrate import run_precision
 from lm_lightning.models.base import PRECISION_WARNINGS
 from lm_lightning.training.dry_run import dry_run
 from lm_lightning.training.fit import Run

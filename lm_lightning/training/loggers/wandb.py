@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from lm_lightning import migrate_loggers as migrate
-from lm_lightning import storage
+from lm_lightning import migrate, storage
 from lm_lightning.errors import UserError, require
 from lm_lightning.training.loggers.base import X_AXIS, RunLogger, numbers
 from lm_lightning.training.loggers.wandb_session import Session, environment

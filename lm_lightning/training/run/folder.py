@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from lm_lightning import storage
 from lm_lightning.errors import UserError, require
-from lm_lightning.migrate_cli import run_marker
+from lm_lightning.migrate import run_marker
 
 FORMAT = 1
 ANOTHER = "to start a new run, pass another --run_dir"
