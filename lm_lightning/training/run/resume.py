@@ -14,7 +14,7 @@ import yaml
 
 from lm_lightning import storage
 from lm_lightning.data import Corpus
-from lm_lightning.errors import UserError, require
+from lm_lightning.errors import UserError, first_few, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.optim import OptimSettings
 from lm_lightning.step.weights import import_class
@@ -158,7 +158,7 @@ def require_same_run(start: Start, config: dict[str, Any], corpus_class: type[Co
     changed = [name for name in now if before[name] != now[name] and not _is_among(name, free)]
     changed = [name for name in changed if name.endswith("class_path")] or changed  # another class has other options
 
-    listed = "; ".join(f"{name} was {before[name]} and is now {now[name]}" for name in changed)
+    listed = first_few(f"{name} was {before[name]} and is now {now[name]}" for name in changed)
     remedy = ANOTHER
     if all(_is_among(name, FREE_IN_A_BRANCH) for name in changed):
         remedy = f"to branch from here, add --ckpt_path {start.path} and a new --run_dir"
