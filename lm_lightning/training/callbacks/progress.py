@@ -12,7 +12,7 @@ from lm_lightning.models import LanguageModel
 from lm_lightning.training.console import describe_scores, score_text, short
 
 LINE_SECONDS = 20  # between progress lines in a log file
-BAR = "{percentage:3.0f}% {bar} {desc}"
+BAR: dict[str, Any] = {"bar_format": "{percentage:3.0f}% {bar} {desc}", "leave": False, "dynamic_ncols": True}
 
 
 class Progress(ProgressBar):
@@ -64,7 +64,7 @@ class Progress(ProgressBar):
     def _show(self, done: int, total: int, status: str) -> None:
         if self.enabled and sys.stderr.isatty():
             if self._bar is None:
-                self._bar = tqdm(bar_format=BAR, leave=False, dynamic_ncols=True, miniters=0)
+                self._bar = tqdm(desc=status, total=total, initial=done, miniters=0, **BAR)
             self._bar.n, self._bar.total, self._bar.desc = done, total, status
             self._bar.update(0)  # redraws, unless it has just done so
         elif self.enabled and time.monotonic() - self._printed_at > LINE_SECONDS:
