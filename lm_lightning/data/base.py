@@ -297,7 +297,8 @@ class Corpus(BatchSource):
             return  # Lightning offers the training position here too, but any text may be scored
         saved = data_state(state_dict)
         self.pin(saved)
-        positions, locations = state.positions(saved), self.text.locations()
+        positions = state.positions(saved)
+        locations = [collection.where for collection in self.text.collections]
         for index in state.compare(saved, self.identity(), locations):
             positions[index] = self.training_windows().next_pass(positions[index])
             if positions[index] != self.position[index]:  # `fit` loads the state twice

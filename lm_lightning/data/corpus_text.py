@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from lm_lightning.data.cache import CacheFolder
 from lm_lightning.data.fingerprints import UNKNOWN, TrainedText
+from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.windows import Positions, ScoringWindows, Split, Windows
 from lm_lightning.errors import UserError, require
 from lm_lightning.tokenization import Tokenizer, load_tokenizer
@@ -61,7 +63,7 @@ class Overlap(NamedTuple):
 
 
 class CorpusText:
-    """The answers of a corpus that has no text, because it generates its windows. Subclasses have text.
+    """What a corpus asks of its text. This class answers for a corpus that has none, because it generates its windows.
 
     A text computes everything on first use, and then keeps it. For other pins or another tokenizer, the corpus makes a
     new one.
@@ -74,16 +76,19 @@ class CorpusText:
         self.corpus, self.pins, self.names = corpus, pins, names
         self._overlaps: dict[tuple[Split, TrainedText], list[Overlap]] = {}
 
-    def locations(self) -> list[str]:
-        """Each source's path or Hub id, for messages."""
+    @cached_property
+    def collections(self) -> list[Collection]:
+        """The files of each source."""
         return []
 
     def local_files(self) -> Iterator[str]:
-        return iter(())
+        for collection in self.collections:
+            if not collection.streamed:
+                yield from chain.from_iterable(collection.files.values())
 
     def commits(self) -> dict[str, str]:
         """The commits that the sources on the Hub are read at."""
-        return {}
+        return {name: each.version for name, each in zip(self.names, self.collections, strict=False) if each.streamed}
 
     # Tokens and windows
 

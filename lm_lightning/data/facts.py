@@ -24,7 +24,7 @@ def render(facts: Facts) -> str:
     if "conversations" in facts:
         lines += _chat_lines(facts["name"], facts["conversations"])
     if not lines:  # a generated corpus
-        lines = [facts.get("task", facts["name"])]
+        lines = [facts.get("task") or facts["name"]]
     return printable("\n".join(lines))
 
 

@@ -65,10 +65,10 @@ def compare(state: State, identity: dict[str, Any], locations: list[str]) -> lis
     sources = list(zip(locations, saved, identity["sources"], strict=False))
 
     for where, was, now in sources:
-        require(
-            "revision" not in _changed(was, now), f"The text of {where} is not what the run was started on: {ADVICE}"
-        )
-    for name in _changed(state["settings"], identity):
+        if "revision" in _changed(was, now):
+            raise UserError(f"The text of {where} is not what the run was started on: {ADVICE}")
+    if changed := _changed(state["settings"], identity):
+        name = changed[0]
         change = "" if name in DIGESTS else f" ({state['settings'][name]} then, {identity[name]} now)"
         raise UserError(f"The data's {name} is not what the run was started with{change}: {ADVICE}")
     return [index for index, source in enumerate(sources) if _reads_differently(*source)]

@@ -35,7 +35,7 @@ def as_release_1(corpus, streamed=False):
 
 def after_scoring(state, size):
     """The state as it loads from the checkpoint of a run that scored `size` bytes of validation text."""
-    run = {"config": {"trainer": {"limit_val_batches": None}, "data": {}}}
+    run = {"config": {"trainer": {"limit_val_batches": None}, "data": {"class_path": "lm_lightning.data.LocalText"}}}
     migrated = data_state(state, {"lm_lightning": {"results": {"val/bytes": size}}, "lm_lightning_run": run})
     assert data_state(migrated) == migrated
     return migrated

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from datetime import date
 from functools import cached_property, lru_cache
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +78,14 @@ class Chat(Corpus):
         val_bytes: int | None = None,
         min_seq_len: int | None = None,
     ) -> None:
-        sizes: dict[str, Any] = {"max_documents": max_documents, "val_bytes": val_bytes}
-        super().__init__(seq_len, batch_size, tokenizer=tokenizer, cache_dir=cache_dir, **sizes)
+        super().__init__(
+            seq_len,
+            batch_size,
+            tokenizer=tokenizer,
+            cache_dir=cache_dir,
+            max_documents=max_documents,
+            val_bytes=val_bytes,
+        )
         if not path:
             raise UserError("There are no conversations to read: pass --data.path FILE")
         self.source = Source(path, 1, config, split, revision, encoding=encoding, validation_path=validation_path)
@@ -135,14 +141,12 @@ class ChatText(CorpusText):
         self._packed: dict[tuple[str, int, int], list[list[int]]] = {}
 
     @cached_property
+    def collections(self) -> list[Collection]:
+        return [open_source(self.corpus.source, self.pins.commits.get("chat"), self.corpus)]
+
+    @property
     def files(self) -> Collection:
-        return open_source(self.corpus.source, self.pins.commits.get("chat"), self.corpus)
-
-    def locations(self) -> list[str]:
-        return [self.files.where]
-
-    def local_files(self) -> Iterator[str]:
-        return iter(()) if self.files.streamed else chain.from_iterable(self.files.files.values())
+        return self.collections[0]
 
     def commits(self) -> dict[str, str]:
         return {"chat": self.files.version} if self.files.streamed else {}

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 from tqdm import tqdm
@@ -68,17 +67,6 @@ class RunningText(CorpusText):
     def is_finite(self) -> bool:  # type: ignore[override]
         is_capped = self.corpus.max_documents or self.corpus.max_tokens
         return bool(is_capped) or not any(collection.streamed for collection in self.collections)
-
-    def locations(self) -> list[str]:
-        return [collection.where for collection in self.collections]
-
-    def local_files(self) -> Iterator[str]:
-        for collection in self.collections:
-            if not collection.streamed:
-                yield from chain.from_iterable(collection.files.values())
-
-    def commits(self) -> dict[str, str]:
-        return {name: each.version for name, each in zip(self.names, self.collections, strict=True) if each.streamed}
 
     # Held-out text
 

@@ -66,7 +66,10 @@ class TextWindows:
         for source, count in enumerate(self._counts):
             arrays, pending = iter(self._tokens(source)), np.zeros((2, 0), np.int32)
             for number in range(count):
-                while pending.shape[1] <= inputs and (array := next(arrays, None)) is not None:
+                while pending.shape[1] <= inputs:
+                    array = next(arrays, None)
+                    if array is None:
+                        break
                     pending = np.concatenate([pending, array], axis=1)
                 already_scored = max(inputs - stride, 0) if number else 0
                 yield self._window(pending[:, : inputs + 1], already_scored) | {"source": np.array(source, np.int64)}

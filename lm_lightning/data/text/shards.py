@@ -113,8 +113,9 @@ class ShardStore:
         if shard:
             return shard
         with self.cache.locked(self.kind, key, wait=wait) as held:
-            while held and shard is None:  # repeats if the new shard is evicted at once
-                if shard := self._open(path, check):
+            while held:  # repeats if the new shard is evicted at once
+                shard = self._open(path, check)
+                if shard:
                     break
                 if path.exists():
                     log.warning(f"The cached shard {path} is damaged: building it again")
