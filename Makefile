@@ -22,10 +22,11 @@ FLOORS = $(shell sed -n '/^dependencies/,/^]/s/^ *"\([a-z0-9.-]*\)[^>]*>=\([0-9.
 floors:  ## Run the tests on the oldest supported version of each dependency, in an environment of their own
 	$(MAKE) test VENV=$(VENV)-floors TORCH=torch==2.9.1 USABLE_TORCH="== (2, 9)" PINS="$(FLOORS)"
 
-lint: $(VENV)/.installed-dev  ## Run ruff on everything and mypy on the source
+lint: $(VENV)/.installed-dev  ## Run ruff on everything; check the types and the imports of the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.installed-dev .venv-litgpt/.installed  ## Run the benchmarks; keep the machine otherwise idle
 	for name in configs steps fast_paths decoding growth data fit_overhead time_to_quality finetune; do \

@@ -205,6 +205,8 @@ def _validation_bytes(checkpoint: Stored, source: str | None) -> int | None:
         return None
     if config["data"].get("init_args", {}).get("protocol") == "huggingface":  # it leaves some tokens unscored
         return None
+    if not config["data"]["class_path"].startswith("lm_lightning.data."):  # it may score windows of its own
+        return None
     return checkpoint[KEY].get("results", {}).get(f"val/{source}/bytes" if source else "val/bytes")
 
 
