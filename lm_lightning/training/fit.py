@@ -26,6 +26,7 @@ from lm_lightning.training.loggers import run_loggers
 from lm_lightning.training.ranks import Followed, started_by_rank_zero
 from lm_lightning.training.run.folder import RunFolder, collect_results, write_results
 from lm_lightning.training.run.plan import ENDLESS, Plan, RunSettings
+from lm_lightning.training.run.provenance import Provenance
 from lm_lightning.training.run.resume import RunRecord, Start, open_folder
 from lm_lightning.training.trainer import REFUSED
 
@@ -46,6 +47,7 @@ class Run:
     start: Start | None  # the checkpoint to resume from
     precision: str  # the one to record, which a machine that resumes the run may lack
     trained_share: float | None  # the share of the validation text that was trained on, if known
+    provenance: Provenance
     merged: int = 1  # how many of the config's micro-batches run as one
 
     def fit(self) -> None:
@@ -117,6 +119,7 @@ class Run:
             callbacks.StopOnDivergence(settings.max_skipped_steps, settings.max_diverged_steps),
             callbacks.ExactResume(),
             self.record,
+            self.provenance,
             self.retry,
             *trainer.checkpoint_callbacks,
             *([self.checkpoints] if self.saves else []),
@@ -166,7 +169,8 @@ class Run:
         if self.checkpoints.best_step is not None:
             results[f"best/{monitored(self.model)}"] = self.checkpoints.best_score
             results["best/step"] = self.checkpoints.best_step
-        return results | {f"parameters/{name}": n for name, n in self.model.parameter_counts().items()}
+        results |= {f"parameters/{name}": n for name, n in self.model.parameter_counts().items()}
+        return results | self.provenance.results(self.trainer.global_step)
 
     def _show_summary(self, results: dict[str, Any]) -> None:
         if self.samples.latest:

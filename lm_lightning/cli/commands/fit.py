@@ -17,6 +17,7 @@ from lm_lightning.training.dry_run import dry_run
 from lm_lightning.training.fit import Run
 from lm_lightning.training.run.folder import RunFolder
 from lm_lightning.training.run.plan import BUDGETS, make_plan
+from lm_lightning.training.run.provenance import Provenance
 from lm_lightning.training.run.resume import find_start, require_same_run
 from lm_lightning.training.trainer import keep_precision, replace_optimizer, training_trainer
 
@@ -82,6 +83,7 @@ def build_run(parser: options.Parser, config: Namespace, folder: RunFolder) -> R
     for name in ("ckpt_path", "dry_run", "allow_trained_text"):  # these describe one command, and not the run
         del stored[name]
     stored["size"] = None  # the options that it set are stored instead, so the run does not depend on the rule
+    provenance = Provenance(stored)  # now, because the files may be edited while the corpus is being prepared
 
     precision: str = trainer.precision
     if start:
@@ -105,4 +107,4 @@ def build_run(parser: options.Parser, config: Namespace, folder: RunFolder) -> R
         replace_optimizer(model, stored.get("optimizer"), stored.get("lr_scheduler"))
     done = (start.step, start.run["spent"]["tokens"]) if start else (0, 0)
     plan = make_plan(settings, trainer_options, corpus, trainer.world_size, *done)
-    return Run(trainer, model, corpus, folder, settings, plan, stored, start, precision, trained_share)
+    return Run(trainer, model, corpus, folder, settings, plan, stored, start, precision, trained_share, provenance)

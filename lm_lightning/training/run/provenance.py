@@ -1,0 +1,76 @@
+"""Which code trained a run: the versions, the git commit and the digests of its source."""
+
+import importlib.metadata
+import logging
+import platform
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+
+from lm_lightning.step.weights import import_class
+from lm_lightning.storage import RUN
+from lm_lightning.training.run.source import LIBRARIES, SECTIONS, is_installed, source_digests
+
+log = logging.getLogger(__name__)
+
+
+class Provenance(L.Callback):
+    """Stores in every checkpoint the code that trained it, and the step from which each version of that code did."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.current = source_digests(config) | _versions() | _commit(config)
+        self.earlier: dict[int, dict[str, Any]] = {}
+        self.first_step = 0
+
+    def history(self, step: int) -> dict[int, dict[str, Any]]:
+        """The code up to `step`, by the step at which it took over. Today's counts once it has taken a step."""
+        is_new = not self.earlier or self.earlier[max(self.earlier)] != self.current
+        return self.earlier | {self.first_step: self.current} if is_new and step > self.first_step else self.earlier
+
+    def results(self, step: int) -> dict[str, Any]:
+        """For result.json. A value that changed during the run reads "OLD then NEW", and so equals neither."""
+        records = self.history(step).values() or [self.current]
+        results = {}
+        for name in self.current:
+            values = [value for value, _ in groupby(record.get(name, "unknown") for record in records)]
+            results[name] = values[0] if len(values) == 1 else " then ".join(map(str, values))
+        return results
+
+    def on_save_checkpoint(self, trainer: L.Trainer, model: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint.setdefault(RUN, {})["code"] = self.history(trainer.global_step)
+
+    def on_load_checkpoint(self, trainer: L.Trainer, model: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.first_step = step = checkpoint["global_step"]
+        self.earlier = checkpoint[RUN].get("code", {0: {}})
+        before, now = self.earlier[max(self.earlier)] if self.earlier else {}, self.current
+        edits = [f"{key} was {before[key]} and is {now[key]}" for key in SECTIONS if before and before[key] != now[key]]
+        if edits and trainer.is_global_zero:
+            log.warning(f"The source has changed since step {step:,} ({', '.join(edits)}): further steps mix the two.")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"version/python": platform.python_version()}
+    for name in ("lm_lightning", *LIBRARIES):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[f"version/{name}"] = importlib.metadata.version(name)
+    return versions
+
+
+def _commit(config: dict[str, Any]) -> dict[str, Any]:
+    """The state of the repository that holds the model's file. For an installed model, that of the working folder."""
+    file = vars(sys.modules[import_class(config["model"]["class_path"]).__module__]).get("__file__")
+    folder = Path(file).parent if file and not is_installed(file) else None
+
+    def git(*words: str) -> str:
+        command = ["git", "--no-optional-locks", *words]
+        return subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout.decode(errors="replace")
+
+    try:
+        return {"git/commit": git("rev-parse", "HEAD").strip(), "git/dirty": bool(git("status", "-suno"))}
+    except (OSError, subprocess.CalledProcessError):  # there is no git, or no repository
+        return {"git/commit": None, "git/dirty": None}
