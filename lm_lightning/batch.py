@@ -27,6 +27,7 @@ class Batch(TypedDict):
     is_text: NotRequired[Tensor]  # (batch, time) bool: the target is scored, and is not a separator
     source: NotRequired[Tensor]  # (batch,) int64: the row's index in the corpus's `source_names`
     documents: NotRequired[Tensor]  # (batch, time) int64: numbers the documents that are packed into a window
+    rejected: NotRequired[Tensor]  # (batch, time) int64: like `targets`, for the worse answer of each preference pair
 
 
 @dataclass
@@ -45,6 +46,7 @@ class CorpusLayout(NamedTuple):
     has_prompts: bool = False  # whether many targets are IGNORE, so that the model gains by skipping its head for them
     is_packed: bool = False  # whether several documents share a window
     tokenizer: Tokenizer | None = None
+    has_pairs: bool = False  # whether documents 2n and 2n + 1 of a window are a chosen and a rejected answer
 
 
 class BatchSource(LightningDataModule):

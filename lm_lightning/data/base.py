@@ -12,11 +12,15 @@ from lm_lightning.batch import BatchSource, CorpusLayout
 from lm_lightning.data import state
 from lm_lightning.data.cache import CacheFolder, digest
 from lm_lightning.data.corpus_text import CorpusText, Pins
+from lm_lightning.data.extra_scores import SetScores
 from lm_lightning.data.facts import render
 from lm_lightning.data.fingerprints import NOTABLE_SHARE, UNKNOWN, TrainedText
 from lm_lightning.data.loaders import Progress, Rank, ScoringLoader, TrainLoader
 from lm_lightning.data.sources.source import Source
 from lm_lightning.data.text.running import RunningText
+from lm_lightning.data.text.scoring import ScoringProtocol, TextWindows
+from lm_lightning.data.text.shards import Markers
+from lm_lightning.data.text.validation_sets import read_option
 from lm_lightning.data.windows import NumberedWindows, Positions, ScoringWindows, Split, Windows
 from lm_lightning.errors import printable, require, require_positive
 from lm_lightning.migrate import data_state
@@ -50,11 +54,12 @@ class Corpus(BatchSource):
             most 2 MB are held out of a source that has none.
         stride: Tokens between scoring windows, by default a whole window. Less gives each token more context.
         retry_seconds: How long an outage of the Hub may last before the run stops.
+        validation_sets: Named texts that are also scored, and never trained on: `{wiki: PATH}` gives `val/wiki/bpb`.
     """
 
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"batch_size", "num_workers", "cache_dir", "cache_gb", "retry_seconds"}
-        | {"path", "validation_path", "sources", "column"}
+        | {"path", "validation_path", "sources", "column", "validation_sets"}
     )
     """The options that may change on resume. Those that name the text may, because the text itself is compared."""
     usual_tokenizer: str = "gpt2"
@@ -77,6 +82,7 @@ class Corpus(BatchSource):
         val_bytes: int | None = None,
         stride: int | None = None,
         retry_seconds: float = 300.0,
+        validation_sets: dict | None = None,
     ) -> None:
         super().__init__()
         sizes = {
@@ -103,9 +109,11 @@ class Corpus(BatchSource):
         self.max_documents, self.max_tokens, self.shuffle_documents = max_documents, max_tokens, shuffle_documents
         self.val_bytes, self.stride, self.retry_seconds = val_bytes, stride, retry_seconds
         self.cache = CacheFolder(cache_dir, cache_gb * 1e9)
+        self.validation_sets = read_option(validation_sets or {}, self.cache)
         self.adopted_tokenizer: Tokenizer | None = None
         self.inherited: TrainedText | None = None  # what the weights were trained on before this run or resume
         self._pins = Pins()
+        self._parent: tuple[state.State, Positions] | None = None  # the state that `branch` took, and its own start
 
     # What a corpus supplies: either its sources, or its windows.
 
@@ -173,6 +181,12 @@ class Corpus(BatchSource):
         """A few validation conversations up to their last answer, each with that answer. Empty for other text."""
         return self.text.held_out_prompts()
 
+    def local_files(self) -> Iterator[str]:
+        """Every file that the corpus reads on this machine."""
+        yield from self.text.local_files()
+        for each in self.validation_sets.values():
+            yield from each.files.files["validation"]
+
     @property
     def trained_text(self) -> TrainedText:
         """The record of this corpus's training text, and of all that the weights were trained on before."""
@@ -185,6 +199,8 @@ class Corpus(BatchSource):
         """
         identity = {"tokenizer": self.tokenizer.fingerprint, "seed": self.seed, "seq_len": self.seq_len}
         identity |= self.text.identity()
+        if self.validation_sets:
+            identity["validation_sets"] = {name: each.text.digest for name, each in self.validation_sets.items()}
         if not identity["sources"]:  # a generated corpus has no files to hash, so hash its first windows
             windows = self.training_windows()
             if isinstance(windows, NumberedWindows) and windows.compared:
@@ -196,13 +212,20 @@ class Corpus(BatchSource):
 
     def check(self, stage: str) -> None:
         """Raise the errors that can be found without long work. `stage` is fit, validate or test."""
+        for name, each in self.validation_sets.items():
+            require(
+                len(self.source_names) == 1 or name not in self.source_names,
+                f"val/{name}/bpb would be the score of both a source and a validation set: give one another name",
+            )
+            _ = each.text, self._set_protocol()
         self.text.check(stage)
         if stage == "fit":
             self.training_windows().check(self.position)
 
     def facts(self, *, in_full: bool = False) -> dict[str, Any]:
         """What is trained on, held out and left out. `in_full` counts all local text, which tokenises it."""
-        return {"name": self.name} | self.text.facts(in_full=in_full)
+        sets = {name: each.text.bytes for name, each in self.validation_sets.items()}
+        return {"name": self.name, "validation_sets": sets} | self.text.facts(in_full=in_full)
 
     def summary(self) -> str:
         """The facts, in a few lines."""
@@ -237,6 +260,8 @@ class Corpus(BatchSource):
         has_tokenizer = self.adopted_tokenizer or "tokenizer" in vars(self.text)
         if not has_tokenizer and (tokenizer := getattr(model, "tokenizer", None)):
             self.adopt(tokenizer, getattr(model, "max_len", None) or getattr(model, "seq_len", None))
+        if self.validation_sets:
+            SetScores(self, self._set_loaders).join(self.trainer)
         if stage == "fit" and self.inherited is None:
             if path := getattr(model, "init_from", None):
                 self.inherited = state.trained_text(storage.read_checkpoint(path))
@@ -291,11 +316,24 @@ class Corpus(BatchSource):
             self._pins = pins
             vars(self).pop("text", None)
 
+    def branch(self, state_dict: dict[str, Any]) -> bool:
+        """Like `load_state_dict`, but the sources, weights and validation sets may be new. Return whether any is."""
+        saved = data_state(state_dict)
+        self.pin(saved)
+        changed = self.sources() and state.branched(saved, self.identity(), self.source_names, self.text.commits())
+        self.load_state_dict(changed or saved)
+        if changed:
+            self._parent = saved, self.position
+        return bool(changed)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a saved position. Refuses other text or other settings."""
         if self.trainer and self.trainer.state.fn in ("validate", "test", "predict"):
             return  # Lightning offers the training position here too, but any text may be scored
         saved = data_state(state_dict)
+        if self._parent and saved == self._parent[0]:  # Lightning loads the checkpoint that the branch started from
+            self.progress.reset(self._parent[1])
+            return
         self.pin(saved)
         positions = state.positions(saved)
         locations = [collection.where for collection in self.text.collections]
@@ -318,6 +356,17 @@ class Corpus(BatchSource):
 
     def _scoring_loader(self, split: Split) -> ScoringLoader:
         return ScoringLoader(self.scoring_windows(split), self.batch_size, self._rank())
+
+    def _set_protocol(self) -> ScoringProtocol:
+        markers = Markers.of(self.tokenizer, self.separator_id, self.insert_separator, use_bos=self._pins.use_bos)
+        return ScoringProtocol.full(self.seq_len, self.stride, markers)
+
+    def _set_loaders(self) -> dict[str, ScoringLoader]:
+        loaders = {}
+        for name, each in self.validation_sets.items():
+            windows = TextWindows([each.text], self.tokenizer, self._set_protocol())
+            loaders[name] = ScoringLoader(windows, self.batch_size, self._rank())
+        return loaders
 
     def _rank(self) -> Rank:
         return Rank.of(self.trainer)

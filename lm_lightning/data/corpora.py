@@ -2,9 +2,8 @@
 
 import sys
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal
 
 from lm_lightning.data.base import Corpus
 from lm_lightning.data.cache import digest
@@ -13,7 +12,7 @@ from lm_lightning.data.readers import builtin, builtin_text
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.sources.hub import DATASET_DEFAULTS
 from lm_lightning.data.sources.local import LocalFiles
-from lm_lightning.data.sources.source import Source
+from lm_lightning.data.sources.source import Source, as_source
 from lm_lightning.data.text.running import RunningText
 from lm_lightning.errors import require
 
@@ -111,7 +110,7 @@ class FineWeb(Corpus):
 
 
 class MixedStream(Corpus):
-    """Hub datasets and local text in fixed proportions. A source that runs out starts again.
+    """Hub datasets and local text, mixed by their weights. A source that runs out starts again.
 
     Args:
         sources: Entries with a `path`, a `weight` and any other field of `Source`. By default 75% DCLM-edu and 25%
@@ -136,27 +135,10 @@ class MixedStream(Corpus):
         if sources is None:
             sources = [Source("HuggingFaceTB/dclm-edu", 0.75), Source("HuggingFaceFW/finephrase", 0.25)]
         require(sources, "--data.sources is empty: give entries such as {path: notes/, weight: 1}")
-        self._sources = [_as_source(entry) for entry in sources]
+        self._sources = [as_source(entry, "--data.sources") for entry in sources]
 
     def sources(self) -> list[Source]:
         return self._sources
-
-
-def _as_source(entry: Source | dict[str, Any]) -> Source:
-    if isinstance(entry, Source):
-        return entry
-    types = get_type_hints(Source)
-    require(
-        isinstance(entry, dict) and "path" in entry and entry.keys() <= types.keys(),
-        f"{entry} in --data.sources is not a source: give a path, and any of {', '.join(list(types)[1:])}",
-    )
-    for name, value in entry.items():
-        is_number = isinstance(0.0, types[name])
-        require(
-            isinstance(value, types[name] | (int if is_number else PathLike)),
-            f"{name} in --data.sources must be {'a number' if is_number else 'text, in quotes'}, not {value!r}",
-        )
-    return Source(**entry)
 
 
 class _LocalText(RunningText):

@@ -51,6 +51,9 @@ class Pins:
     prefer_large_texts: bool = True  # of many texts, hold out the ends of the largest, and not of evenly spaced ones
     today: str | None = None  # the date that a chat template may write
     held_out_below: int | None = None  # if given, exactly the conversations with a lower key are held out
+    # A branch that changes the mixture sets these two.
+    mixture_start: int = 0  # the windows that the run had trained on by then
+    source_seeds: list[int] = field(default_factory=list)  # each source's part of the seed, by default its index
 
 
 class Overlap(NamedTuple):
@@ -110,6 +113,10 @@ class CorpusText:
 
     def check(self, stage: str) -> None:
         """Raise the faults of the text. Afterwards, saving a checkpoint reads no text."""
+
+    def tokens_of_each(self, tokens: float) -> list[float]:
+        """How many of a run's first `tokens` each source supplies."""
+        return [tokens]
 
     def prepare(self, tokens: float | None) -> dict[str, int]:
         """Fill the cache for a run's first `tokens`, or for a whole pass. Return the tokens ready in each source."""

@@ -25,6 +25,8 @@ def render(facts: Facts) -> str:
         lines += _chat_lines(facts["name"], facts["conversations"])
     if not lines:  # a generated corpus
         lines = [facts.get("task") or facts["name"]]
+    if sets := facts.get("validation_sets"):
+        lines.append("also scored: " + "; ".join(f"{name}, {size_in_words(size)}" for name, size in sets.items()))
     return printable("\n".join(lines))
 
 
@@ -37,6 +39,8 @@ def _source_lines(source: Facts) -> Iterator[str]:
     else:
         size = f"{source['pass_tokens']:,} tokens"
     yield f"{name}, {size}, column {source['column']}" if source["column"] else f"{name}, {size}"
+    if later := source["later_shares"]:
+        yield "then " + ", ".join(f"{share:.0%} from token {tokens:,}" for tokens, share in later.items())
 
     splits = [each for each in (source["validation"], source["test"]) if each["bytes"]]
     yield "held out: " + "; ".join(

@@ -14,7 +14,12 @@ ANYWAY = "To score it anyway, pass --allow_trained_text true"
 
 
 def check_held_out(corpus: Corpus, split: Split, trained: TrainedText, *, allow: bool = False) -> float | None:
-    """Refuse a split that was trained on, unless `allow` is set. Return the share that was, or None if unknown."""
+    """Refuse a split that was trained on, unless `allow` is set. Return the share that was, or None if unknown.
+
+    The validation sets are checked along with the validation split, and do not count in the share.
+    """
+    if split == "validation":
+        _check_sets(corpus, trained, allow)
     overlaps = corpus.text.overlaps(split, trained)
     for where, share, _, is_doubtful in overlaps:
         if is_doubtful:
@@ -29,6 +34,15 @@ def check_held_out(corpus: Corpus, split: Split, trained: TrainedText, *, allow:
     found = sum((each.share or 0) * each.size for each in overlaps) / max(size, 1)
     is_known = overlaps and all(each.share is not None for each in overlaps)
     return found if is_known or found > NOTABLE_SHARE else None
+
+
+def _check_sets(corpus: Corpus, trained: TrainedText, allow: bool) -> None:
+    for name, each in corpus.validation_sets.items():
+        share = trained.share_of_documents(each.text.sample()) or 0
+        problem = f"About {share:.0%} of the validation set {name} is also training text of these weights"
+        require(allow or not is_refused(share), f"{problem}: remove the copy, or give other text.\n{ANYWAY}")
+        if share > NOTABLE_SHARE:
+            log.warning(f"{problem}, so val/{name}/bpb is not a held-out score.")
 
 
 def is_refused(share: float | None) -> bool:

@@ -15,7 +15,7 @@ from lm_lightning.data.background import start, wait
 from lm_lightning.data.windows import Arrays, Position, Positions, ScoringWindows, Windows, stack
 from lm_lightning.errors import require
 
-BLANK = {"targets": IGNORE, "bytes": 0, "is_text": False}
+BLANK = {"targets": IGNORE, "rejected": IGNORE, "bytes": 0, "is_text": False}
 """What turns a copy of a window into padding."""
 
 

@@ -4,7 +4,7 @@ import math
 import zlib
 from functools import cached_property
 from itertools import accumulate, permutations
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import lightning as L
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lm_lightning.batch import IGNORE
 from lm_lightning.data.base import Corpus
+from lm_lightning.data.extra_scores import ExtraScores, Model
 from lm_lightning.data.loaders import Rank, ScoringLoader
 from lm_lightning.data.windows import Arrays, NumberedWindows, Split
 from lm_lightning.errors import UserError, require, require_positive
@@ -114,11 +115,10 @@ class Probe(Corpus):
         return super().facts() | {"task": task}
 
     def setup(self, stage: str) -> None:
-        """Bring the accuracy along, also into a plain `Trainer`. A data module has no `configure_callbacks`."""
+        """Bring the accuracy along, also into a plain `Trainer`."""
         super().setup(stage)
-        callbacks = self.trainer.callbacks if self.trainer else []  # type: ignore[attr-defined]
-        if not any(isinstance(callback, Accuracy) for callback in callbacks):
-            callbacks.append(Accuracy())
+        if self.trainer:
+            Accuracy().join(self.trainer)
 
 
 class Recall(Probe):
@@ -216,45 +216,24 @@ class StateTracking(Probe):
         return "parity" if self.elements == 2 else f"composed permutations of {self.elements} elements"
 
 
-class _Model(Protocol):
-    """What `Accuracy` needs of a `LanguageModel`, which `data` does not import."""
-
-    max_len: int | None
-    results: dict[str, float]
-
-    def report(self, metrics: dict[str, float]) -> None: ...
-
-
-class Accuracy(L.Callback):
+class Accuracy(ExtraScores):
     """Reports `val/accuracy`, the share of answers for which the likeliest token is right, and `val/chance`.
 
     `val/accuracy_2x` is the same on sequences twice as long. It is left out if the model refuses that length.
     """
 
-    def on_validation_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        """Score before the validation batches, while a callback such as `WeightAveraging` has its weights in place."""
-        self.scores: dict[str, float] = {}
+    def score(self, trainer: L.Trainer, model: L.LightningModule) -> dict[str, float]:
         probe = trainer.datamodule  # type: ignore[attr-defined]
         if trainer.sanity_checking or not isinstance(probe, Probe):  # the trainer may have moved on to another corpus
-            return
+            return {}
         prefix = "test" if trainer.testing else "val"
-        self.scores[f"{prefix}/chance"] = probe.chance
-        max_len = cast(_Model, pl_module).max_len
+        scores = {f"{prefix}/chance": probe.chance}
+        max_len = cast(Model, model).max_len
         for factor in (1, *probe.longer):
             if max_len is None or factor * probe.seq_len <= max_len:
                 name = "accuracy" if factor == 1 else f"accuracy_{factor}x"
-                self.scores[f"{prefix}/{name}"] = _accuracy(trainer, pl_module, probe, factor)
-
-    def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        model = cast(_Model, pl_module)
-        if self.scores and trainer.state.fn == "fit":
-            model.report(self.scores)
-        elif self.scores:  # `Trainer.validate` returns what went through `log`
-            model.results |= self.scores
-            pl_module.log_dict(self.scores)
-
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_epoch_end = on_validation_epoch_end
+                scores[f"{prefix}/{name}"] = _accuracy(trainer, model, probe, factor)
+        return scores
 
 
 def _accuracy(trainer: L.Trainer, model: L.LightningModule, probe: Probe, factor: int) -> float:

@@ -12,7 +12,8 @@ A resume compares only the keys that the checkpoint has. These are the keys of a
 - `carved`: how the validation text was taken from the training files, if it was.
 """
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import count
 from typing import Any
 
 from lm_lightning.data.corpus_text import Pins
@@ -25,7 +26,9 @@ State = dict[str, Any]
 
 NEW_RUN = "start from these weights with --model.init_from CKPT and another --run_dir"
 ADVICE = f"restore it to resume, or {NEW_RUN}"
-DIGESTS = ("tokenizer", "content")
+BRANCH = "restore it to resume, or branch with --ckpt_path CKPT and a new --run_dir"
+DIGESTS = ("tokenizer", "content", "validation_sets")
+FREE_IN_A_BRANCH = ("shares", "validation_sets")
 
 
 def dump(identity: dict[str, Any], names: list[str], positions: Positions, pins: Pins, trained: TrainedText) -> State:
@@ -61,17 +64,62 @@ def compare(state: State, identity: dict[str, Any], locations: list[str]) -> lis
     """Refuse other text or other settings. Return the indices of the sources whose files now read differently."""
     saved = state["sources"]
     names = ", ".join(source["name"] for source in saved)
-    require(len(saved) == max(1, len(locations)), f"The run was started on the sources {names}: {ADVICE}")
+    require(len(saved) == max(1, len(locations)), f"The run was started on the sources {names}: {BRANCH}")
     sources = list(zip(locations, saved, identity["sources"], strict=False))
 
     for where, was, now in sources:
         if "revision" in _changed(was, now):
             raise UserError(f"The text of {where} is not what the run was started on: {ADVICE}")
-    if changed := _changed(state["settings"], identity):
-        name = changed[0]
-        change = "" if name in DIGESTS else f" ({state['settings'][name]} then, {identity[name]} now)"
-        raise UserError(f"The data's {name} is not what the run was started with{change}: {ADVICE}")
+    _require_same(_settings(state), {"validation_sets": {}} | identity)
     return [index for index, source in enumerate(sources) if _reads_differently(*source)]
+
+
+def _settings(state: State) -> dict[str, Any]:
+    return {"validation_sets": {}} | state["settings"]
+
+
+def _require_same(was: dict[str, Any], now: dict[str, Any]) -> None:
+    if changed := _changed(was, now):
+        name = changed[0]
+        change = "" if name in DIGESTS else f" ({was[name]} then, {now[name]} now)"
+        advice = BRANCH if name in FREE_IN_A_BRANCH else ADVICE
+        raise UserError(f"The data's {name} is not what the run was started with{change}: {advice}")
+
+
+def _parents(state: State, identity: dict[str, Any]) -> list[int | None]:
+    """For each source of a branch, the index of the saved source that has the same text. None for a new source."""
+    unclaimed = {index: was for index, was in enumerate(state["sources"]) if "revision" in was}
+    found = []
+    for now in identity["sources"]:
+        same = (index for index, was in unclaimed.items() if {"revision", "selection"}.isdisjoint(_changed(was, now)))
+        index = next(same, None)
+        if index is not None:
+            del unclaimed[index]
+        found.append(index)
+    return found
+
+
+def branched(state: State, identity: dict[str, Any], names: list[str], commits: dict[str, str]) -> State | None:
+    """The state from which a branch starts, or None if it keeps the run's sources, weights and validation sets.
+
+    A source that the branch keeps goes on from its position, in its own order. A new one starts at its beginning.
+    """
+    saved, indices = state["sources"], _parents(state, identity)
+    free = {name: identity.get(name, {}) for name in FREE_IN_A_BRANCH}
+    if indices == list(range(len(saved))) and not _changed(_settings(state), free):
+        return None
+
+    pins = Pins(**state["pins"])
+    old_seeds = pins.source_seeds or range(len(saved))
+    new_seeds = count(max(old_seeds) + 1)
+    sources, seeds = [], []
+    for name, index, now in zip(names, indices, identity["sources"], strict=True):
+        source = asdict(Position()) | now if index is None else saved[index]
+        sources.append(source | {"name": name, "windows": 0})
+        seeds.append(next(new_seeds) if index is None else old_seeds[index])
+    start = pins.mixture_start + sum(source["windows"] for source in saved)
+    pins = replace(pins, commits=commits, mixture_start=start, source_seeds=seeds)
+    return state | {"settings": state["settings"] | free, "sources": sources, "pins": asdict(pins)}
 
 
 def _reads_differently(where: str, was: dict[str, Any], now: dict[str, Any]) -> bool:

@@ -32,7 +32,7 @@ class Position:
 
     cursor: Cursor = Cursor()
     used: int = 0  # windows used from the cursor's group
-    windows: int = 0  # windows used in the whole run
+    windows: int = 0  # windows used in the whole run, or since a branch changed the mixture
 
 
 Positions = tuple[Position, ...]

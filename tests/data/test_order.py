@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from lm_lightning.data import FineWeb, LocalText, MixedStream, Source
 from lm_lightning.data.loaders import Rank
-from lm_lightning.data.text.order import Group, schedule
+from lm_lightning.data.text.mixture import schedule
+from lm_lightning.data.text.order import Group
 from lm_lightning.data.windows import Cursor
 from lm_lightning.errors import UserError
 from tests.data.corpora import SEPARATOR, as_rank, numbers, one_pass, rows_of, text_of, windows, write_folder
@@ -111,11 +112,11 @@ def test_shares_hold_to_a_few_windows_however_the_schedule_is_cut(weights, count
     weights = np.array(weights) / sum(weights)
     taken, dealt = np.zeros(len(weights), int), []
     for count in counts:
-        sources = schedule(weights, taken, count)
+        sources = schedule(weights, len(dealt), count)
         taken += np.bincount(sources, minlength=len(weights))
         dealt += sources.tolist()
         assert np.abs(taken - weights * len(dealt)).max() <= max(1, len(weights) / 2)
-    assert dealt == schedule(weights, [0] * len(weights), len(dealt)).tolist()
+    assert dealt == schedule(weights, 0, len(dealt)).tolist()
 
 
 def test_weights_are_shares_of_tokens_and_a_small_source_repeats(tmp_path, caplog):

@@ -17,15 +17,14 @@ def inspect(argv: list[str]) -> None:
     parser.add_argument("--output", type=str | None, help="A JSON file for the whole report.")
     config = options.parse(parser, argv)
     corpus = building.training_corpus(config)
-    check_output(config.output, "report", corpus.text.local_files())
+    check_output(config.output, "report", corpus.local_files())
     budget, tokenizer = _budget_tokens(config, corpus), corpus.tokenizer
 
     report: Facts = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size, "budget_tokens": budget}
     report |= corpus.facts(in_full=True) | {"warnings": list(corpus.warnings())}
     parts = [report["conversations"]] if "conversations" in report else report["sources"]
-    for part in parts:
-        is_counted = budget and part["pass_tokens"]
-        part["passes"] = budget * part.get("share", 1) / part["pass_tokens"] if is_counted else None
+    for part, tokens in zip(parts, corpus.text.tokens_of_each(budget or 0), strict=False):  # a probe has no parts
+        part["passes"] = tokens / part["pass_tokens"] if budget and part["pass_tokens"] else None
 
     heading = f"{tokenizer.name}, {tokenizer.vocab_size:,} ids; windows of {corpus.seq_len:,}"
     if budget:

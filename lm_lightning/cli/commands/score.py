@@ -38,7 +38,7 @@ def score(command: str, split: Literal["validation", "test"], prefix: str, argv:
         del saved  # it may hold a second copy of the weights
     else:
         model, corpus = _pretrained(config, command)
-    check_output(config.output, "scores", corpus.text.local_files())
+    check_output(config.output, "scores", corpus.local_files())
     limit = f"trainer.limit_{prefix}_batches"
     require(config[limit] != 0, f"--{limit} 0 leaves nothing to score")
 
@@ -56,7 +56,7 @@ def score(command: str, split: Literal["validation", "test"], prefix: str, argv:
         for logger in run_loggers(trainer):
             logger.close(results)
     if trainer.is_global_zero:
-        _show(results, prefix, corpus.source_names)
+        _show(results, prefix, corpus)
         if config.output:
             write_results(config.output, results)
     require(math.isfinite(results[f"{prefix}/loss"]), "the loss is not finite: these weights have diverged")
@@ -125,16 +125,19 @@ def _from_checkpoint(config: Namespace, saved: dict[str, Any], stage: str) -> tu
     return model, corpus
 
 
-def _show(results: dict[str, Any], prefix: str, sources: list[str]) -> None:
+def _show(results: dict[str, Any], prefix: str, corpus: Corpus) -> None:
     console.show(
         Corpus="{corpus}, {split} split, protocol {protocol}, window {window}, stride {stride}".format(**results),
         Scored=f"{results[f'{prefix}/tokens']:,} tokens, {results[f'{prefix}/bytes']:,} bytes",
     )
     if spelled := results["spelled_bytes"]:
         console.show(Spelled=f"{spelled:,} bytes of the split are outside the reduced vocabulary, and were spelled out")
-    if len(sources) > 1:
-        for name in sources:
+    if len(corpus.source_names) > 1:
+        for name in corpus.source_names:
             console.show(Source=f"{name}: {console.describe_scores(results, f'{prefix}/{name}')}")
+    if prefix == "val":
+        for name in corpus.validation_sets:
+            console.show(Set=f"{name}: {console.describe_scores(results, f'val/{name}')}")
     console.show(Result=console.describe_scores(results, prefix))
     if warning := leaks.mark(results["trained_share"]):
         log.warning(warning)

@@ -89,6 +89,9 @@ class Collection(ABC):
     def columns(self) -> str | None:
         """Describe the columns that the text comes from. None for running text."""
 
+    def leave_out(self, versions: set[str], reason: str) -> None:  # noqa: B027 (a stream has no local files)
+        """Do not train on the local files that have this content. Call it before any text is read."""
+
     def notices(self) -> list[str]:
         """Return warnings for the user about text that may not be read as they expect."""
         notices = []

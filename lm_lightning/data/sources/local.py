@@ -35,10 +35,15 @@ class LocalFiles(Collection):
         self.files = {split: list(map(str, paths)) for split, paths in listing.files.items()}
         self._stamps: dict[str, tuple[int, ...]] = {}
         self._versions = {file: self._version_of(file) for files in self.files.values() for file in files}
-        held_out = {self._versions[file] for file in self.files["validation"] + self.files["test"]}
-        train, reason = self.files["train"], "held out, or a copy of such a file"
-        self.passed_over += [(file, reason) for file in train if self._versions[file] in held_out]
-        self.files["train"] = [file for file in train if self._versions[file] not in held_out]
+        self.leave_out(self.versions("validation") | self.versions("test"), "held out, or a copy of such a file")
+
+    def versions(self, split: str) -> set[str]:
+        return {self._versions[file] for file in self.files[split]}
+
+    def leave_out(self, versions: set[str], reason: str) -> None:
+        train = self.files["train"]
+        self.passed_over += [(file, reason) for file in train if self._versions[file] in versions]
+        self.files["train"] = [file for file in train if self._versions[file] not in versions]
         self.version = digest({split: [self._versions[file] for file in files] for split, files in self.files.items()})
 
     def spans(self, file: str) -> list[Span]:

@@ -1,7 +1,7 @@
 """The order of training windows: a pure function of the data settings and the seed.
 
 Each pass over a source shuffles its shards and divides them into groups. A group's tokens are joined into a ring, cut
-into windows from a random offset, and the windows are shuffled. A fixed schedule assigns each window to a source.
+into windows from a random offset, and the windows are shuffled. `mixture.py` assigns each window to a source.
 """
 
 import logging
@@ -19,6 +19,7 @@ from lm_lightning.batch import IGNORE
 from lm_lightning.data.background import check_cancelled, map_ahead, progress, start, wait
 from lm_lightning.data.facts import counted
 from lm_lightning.data.sources.collection import FIXED_SEED, Collection, Part
+from lm_lightning.data.text.mixture import Mixture
 from lm_lightning.data.text.shards import Markers, Shard, ShardStore
 from lm_lightning.data.windows import Arrays, Cursor, Position, Positions, Windows
 from lm_lightning.errors import UserError
@@ -72,7 +73,7 @@ class Order:
 
     collection: Collection
     store: ShardStore
-    seed: tuple[int, int]  # the run's seed, and the source's index
+    seed: tuple[int, int]  # the run's seed, and the source's own
     seq_len: int
     shuffle_documents: int
     max_documents: int | None
@@ -211,23 +212,12 @@ class Reader:
         return start(self.order.group, cursor, stop=self._stop)
 
 
-def schedule(weights: NDArray[np.float64], taken: Sequence[int], count: int) -> NDArray[np.int64]:
-    """Return the source of each of the next `count` windows, given how many each source has supplied (`taken`).
-
-    Window k of a source is due at time (k + 1/2) / weight, and windows are taken in order of that time.
-    """
-    if len(weights) == 1:
-        return np.zeros(count, np.int64)
-    due = (np.asarray(taken)[:, None] + np.arange(count) + 0.5) / weights[:, None]  # (sources, count)
-    return np.argsort(due, axis=None, kind="stable")[:count] // count
-
-
 @dataclass(frozen=True)
 class TokenWindows(Windows):
     """Windows cut from each source's tokens, and mixed by the sources' shares."""
 
     orders: Sequence[Order]
-    shares: Sequence[float]
+    mixture: Mixture
     names: Sequence[str]
     markers: Markers
     is_finite: bool
@@ -235,9 +225,9 @@ class TokenWindows(Windows):
     def batches(self, start: Positions, total: int, rows: slice, stop: Event) -> Iterator[tuple[Arrays, Positions]]:
         ranks = total // (rows.stop - rows.start)
         readers = [Reader(order, position, stop, ranks) for order, position in zip(self.orders, start, strict=True)]
-        weights, before = np.array(self.shares), start
+        before = start
         while True:
-            sources = schedule(weights, [position.windows for position in before], total)
+            sources = self.mixture.sources(sum(position.windows for position in before), total)
             _advance(readers, sources[: rows.start], read=False)
             read = _advance(readers, sources[rows], read=True)
             _advance(readers, sources[rows.stop :], read=False)
@@ -250,11 +240,11 @@ class TokenWindows(Windows):
             before = after
 
     def count(self) -> int | None:
-        """The windows until every source has been read once."""
+        """The windows until every source has been read once, or has weight 0 for good."""
         if not self.is_finite:
             return None
-        pairs = zip(self.orders, self.shares, strict=True)
-        return max(round(order.build(check=False) / share) for order, share in pairs)
+        sizes = [order.build(check=False) for order in self.orders]
+        return max(self.mixture.windows_to_read(source, size) for source, size in enumerate(sizes))
 
     def next_pass(self, position: Position) -> Position:
         return Position(Cursor(position.cursor.passes + 1), 0, position.windows)

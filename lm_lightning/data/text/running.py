@@ -7,8 +7,9 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 from tqdm import tqdm
 
 from lm_lightning.data.cache import digest
@@ -21,10 +22,12 @@ from lm_lightning.data.sources.local import LocalFiles
 from lm_lightning.data.sources.source import Source
 from lm_lightning.data.text import vocabulary
 from lm_lightning.data.text.held_out import Exclusions, HeldOut, hold_out
+from lm_lightning.data.text.mixture import Mixture, phases_of
 from lm_lightning.data.text.order import Order, TokenWindows
 from lm_lightning.data.text.scoring import ScoringProtocol, TextWindows
 from lm_lightning.data.text.shards import Markers, ShardStore
 from lm_lightning.data.text.survey import Survey, sample_training_text
+from lm_lightning.data.text.validation_sets import ValidationSet
 from lm_lightning.data.windows import Positions, Split
 from lm_lightning.errors import require
 from lm_lightning.tokenization import Tokenizer, load_tokenizer
@@ -45,13 +48,20 @@ def open_source(source: Source, commit: str | None, corpus: Options) -> Collecti
     return HubFiles(source, corpus.cache, corpus.min_chars, corpus.retry_seconds, commit)
 
 
+class TextOptions(Options, Protocol):
+    validation_sets: dict[str, ValidationSet]
+
+
 class RunningText(CorpusText):
     """Documents from one or more sources. They are tokenised a shard at a time, as training needs them."""
 
-    def __init__(self, corpus: Options, pins: Pins, sources: Sequence[Source]) -> None:
+    corpus: TextOptions
+
+    def __init__(self, corpus: TextOptions, pins: Pins, sources: Sequence[Source]) -> None:
         super().__init__(corpus, pins, _unique_names([source.label for source in sources]))
         self.sources = sources
-        self.shares = [source.weight / sum(each.weight for each in sources) for source in sources]
+        self.phases = phases_of(sources)
+        self.shares = self.phases[0].shares
         self._held_out: dict[Split, list[HeldOut]] = {}
 
     def open(self, source: Source, commit: str | None) -> Collection:
@@ -61,7 +71,16 @@ class RunningText(CorpusText):
     @cached_property
     def collections(self) -> list[Collection]:
         pairs = zip(self.sources, self.names, strict=True)
-        return [self.open(source, self.pins.commits.get(name)) for source, name in pairs]
+        collections = [self.open(source, self.pins.commits.get(name)) for source, name in pairs]
+        for name, each in self.corpus.validation_sets.items():
+            for collection in collections:
+                collection.leave_out(each.files.versions("validation"), f"in the validation set {name}")
+                require(
+                    any(collection.files.values()),
+                    f"All of {collection.where} is in the validation set {name}, which is never trained on: "
+                    "give the two different text",
+                )
+        return collections
 
     @cached_property
     def is_finite(self) -> bool:  # type: ignore[override]
@@ -100,13 +119,18 @@ class RunningText(CorpusText):
                 f"{collection.where} has only validation or test text, which is never trained on: "
                 "give training text, or use validate or test",
             )
-        return Exclusions(self.held_out("validation") + self.held_out("test"))
+        return Exclusions(self._all_held_out())
+
+    def _all_held_out(self) -> list[HeldOut]:
+        sets = [each.text for each in self.corpus.validation_sets.values()]
+        return self.held_out("validation") + self.held_out("test") + sets
 
     # Tokens and windows
 
     def make_tokenizer(self, name: str) -> Tokenizer:
         if name.startswith("bpe:"):
-            tokenizer = vocabulary.trained_bpe(self._training_text(), self.shares, name)
+            shares = np.mean([phase.shares for phase in self.phases], axis=0).tolist()
+            tokenizer = vocabulary.trained_bpe(self._training_text(), shares, name)
         else:
             tokenizer = load_tokenizer(name)
         return vocabulary.reduced(self._training_text(), tokenizer) if self.corpus.reduce_vocab else tokenizer
@@ -122,12 +146,12 @@ class RunningText(CorpusText):
     @property
     def orders(self) -> list[Order]:
         """For each source, the order in which its tokens are read."""
-        corpus = self.corpus
+        corpus, seeds = self.corpus, dict(enumerate(self.pins.source_seeds))
         return [
             Order(
                 collection,
                 ShardStore(collection, self.exclusions, corpus.tokenizer, self.markers),
-                seed=(corpus.seed, index),
+                seed=(corpus.seed, seeds.get(index, index)),
                 seq_len=corpus.seq_len,
                 shuffle_documents=corpus.shuffle_documents,
                 max_documents=corpus.max_documents,
@@ -137,8 +161,15 @@ class RunningText(CorpusText):
             for index, collection in enumerate(self.collections)
         ]
 
+    @property
+    def mixture(self) -> Mixture:
+        return Mixture(self.phases, self.corpus.seq_len, self.pins.mixture_start)
+
+    def tokens_of_each(self, tokens: float) -> list[float]:
+        return self.mixture.tokens_of_each(tokens)
+
     def training_windows(self) -> TokenWindows:
-        return TokenWindows(self.orders, self.shares, self.names, self.markers, self.is_finite)
+        return TokenWindows(self.orders, self.mixture, self.names, self.markers, self.is_finite)
 
     def scoring_protocol(self) -> ScoringProtocol:
         """How held-out text is cut into windows."""
@@ -158,18 +189,16 @@ class RunningText(CorpusText):
 
     def prepare(self, tokens: float | None) -> dict[str, int]:
         require(tokens or self.is_finite, f"{'+'.join(self.names)} is a stream: say how much to prepare, with --tokens")
-        sources = list(zip(self.names, self.orders, self.shares, strict=True))
-        token_bytes = sum(
-            share * order.store.dtype.itemsize for _, order, share in sources if order.collection.streamed
-        )
-        size = (tokens or 0) * token_bytes
+        sources = list(zip(self.names, self.orders, self.tokens_of_each(tokens or 0), strict=True))
+        size = sum(count * order.store.dtype.itemsize for _, order, count in sources if order.collection.streamed)
         require(
             size <= self.corpus.cache.limit_bytes,
             f"{tokens or 0:,.0f} tokens take {size / 1e9:.3g} GB, more than the cache keeps: raise --data.cache_gb",
         )
         for collection in self.collections:
             collection.columns()  # caches them for `fit`'s header, since `fit` may run offline
-        return {name: _build(order.on_all_cores(), name, tokens and tokens * share) for name, order, share in sources}
+        # `fit` reads the start of every source, even of one whose weight is 0.
+        return {name: _build(order.on_all_cores(), name, tokens and max(count, 1)) for name, order, count in sources}
 
     # What was trained on
 
@@ -177,9 +206,9 @@ class RunningText(CorpusText):
     def surveys(self) -> list[Survey]:
         """Reads through the training text of each local source."""
         validation, test, exclusions = self.held_out("validation"), self.held_out("test"), self.exclusions
-        surveys = []
+        scored, surveys = self._all_held_out(), []
         for index, collection in enumerate(self.collections):
-            sample = None if collection.streamed else sample_training_text(collection, exclusions, validation + test)
+            sample = None if collection.streamed else sample_training_text(collection, exclusions, scored)
             surveys.append(Survey(collection, validation[index], test[index], sample))
         return surveys
 
@@ -224,14 +253,16 @@ class RunningText(CorpusText):
             "val_bytes": corpus.val_bytes,
             "protocol": protocol.name,
             "stride": protocol.stride,
-            "shares": self.shares,
+            "shares": self.shares if len(self.phases) == 1 else [list(phase) for phase in self.phases],
             "sources": sources,
         }
 
     def facts(self, *, in_full: bool) -> dict[str, Any]:
         sources = []
-        for name, share, survey, order in zip(self.names, self.shares, self.surveys, self.orders, strict=True):
-            sources.append({"name": name, "share": share} | survey.facts(order, in_full=in_full))
+        for index, (name, survey, order) in enumerate(zip(self.names, self.surveys, self.orders, strict=True)):
+            later = {phase.tokens: phase.shares[index] for phase in self.phases[1:]}
+            source = {"name": name, "share": self.shares[index], "later_shares": later}
+            sources.append(source | survey.facts(order, in_full=in_full))
         return {"sources": sources}
 
     def warnings(self) -> Iterator[str]:
