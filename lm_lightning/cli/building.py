@@ -12,8 +12,8 @@ from lm_lightning.data import Corpus, state
 from lm_lightning.errors import UserError, is_out_of_memory, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.objectives import Objective
-from lm_lightning.step.weights import class_path, import_class
-from lm_lightning.tokenization import load_tokenizer, tokenizer_from_state
+from lm_lightning.step.weights import class_path, import_class, require_same_tokens
+from lm_lightning.tokenization import ReducedTokenizer, Tokenizer, load_tokenizer, tokenizer_from_state
 from lm_lightning.training import hardware
 from lm_lightning.training.run.plan import Plan, RunSettings, make_plan
 
@@ -86,6 +86,8 @@ class ModelBuilder:
         self.config = config
         self.cls, self.arguments = class_and_arguments(config, "model")
         self.trusted = self.cls.named_classes(self.arguments)  # taken now, while they are all the user's own words
+        self.objective = build_objective(config)
+        self.is_resumed = bool(resumed)
         self.init_from = self.arguments.get("init_from")
         self.origin = resumed or (_read_weights(self.init_from) if self.init_from else {})
         self.stored = self.origin.get(storage.KEY, {})  # the origin's description of its model
@@ -113,24 +115,33 @@ class ModelBuilder:
             log.info("From the checkpoint: " + ", ".join(f"{name} {value}"[:40] for name, value in changed.items()))
 
     def share_tokenizer(self, corpus: Corpus, stage: str = "fit") -> None:
-        """If the model's weights come with a tokenizer, give it to the corpus."""
+        """Give the corpus the tokenizer of the model's weights, or else the objective's, if there is one."""
+        asked, teachers = corpus.tokenizer_name, self.objective.bundled_tokenizer()
         if self.stored.get("tokenizer"):
-            tokenizer, context = tokenizer_from_state(self.stored["tokenizer"]), self.stored["settings"].get("seq_len")
-        elif bundled := self.cls.bundled_tokenizer(self.arguments):
-            tokenizer, context = bundled
+            own = tokenizer_from_state(self.stored["tokenizer"]), self.stored["settings"].get("seq_len")
         else:
-            return
-        is_runs_own = self.origin and not self.init_from  # the run made it, from these same options
-        if stage == "fit" and not is_runs_own:
-            asked, base = corpus.tokenizer_name, getattr(tokenizer, "base", tokenizer)  # a reduced one has a base
+            own = self.cls.bundled_tokenizer(self.arguments)
+        if own:
+            is_runs_own = self.origin and not self.init_from  # the run made it, from these same options
             require(
-                asked in (None, base.name) or load_tokenizer(asked).fingerprint == base.fingerprint,
-                f"the tokenizer {asked} does not fit these weights, which use {base.name}: pass --data.tokenizer null",
+                stage != "fit" or is_runs_own or _is_named(own[0], asked),
+                f"the tokenizer {asked} does not fit these weights, which use {_whole(own[0]).name}: "
+                "pass --data.tokenizer null",
             )
-        corpus.adopt(tokenizer, context)
+            corpus.adopt(*own)
+        elif teachers and _is_named(teachers[0], asked):
+            corpus.adopt(*teachers)
+        elif teachers:
+            require(
+                not str(asked).startswith("bpe:"),
+                f"--data.tokenizer {asked} would train other tokens than the teacher's ({teachers[0].name}): "
+                "pass --data.tokenizer null",
+            )
+            corpus.adopt(load_tokenizer(str(asked)), teachers[1])
+        if teachers and not self.is_resumed:  # a resume compares the teacher itself
+            require_same_tokens(corpus.tokenizer, teachers[0])
 
     def build(self, corpus: Corpus, stage: str = "fit") -> LanguageModel:
-        objective = build_objective(self.config)
         self.share_tokenizer(corpus, stage)
         corpus.check(stage)
         try:
@@ -140,11 +151,16 @@ class ModelBuilder:
                 raise
             name = self.cls.__name__
             raise UserError(f"a {name} of these sizes does not fit in this machine's memory: shrink it") from error
-        model.tokenizer, model.objective = corpus.tokenizer, objective
-        if model.has_weights:
-            corpus.inherited = state.trained_text(self.origin)
+        model.tokenizer, model.objective = corpus.tokenizer, self.objective
+        origins = [self.origin] if model.has_weights else []
+        for text in map(state.trained_text, origins + self.objective.origins()):
+            corpus.inherited = corpus.inherited + text if corpus.inherited else text
         if stage == "fit":
             model.adapt()
+            model.corpus_layout = corpus.layout()
+            if self.is_resumed:
+                model.require_same_objective(self.stored)
+            self.objective.check(model)
             if model.lora and not (self.origin or model.has_weights):
                 log.warning("LoRA freezes this model's weights, which are random: pass --model.init_from CKPT.")
         model.check_window(corpus.seq_len)
@@ -161,6 +177,18 @@ class ModelBuilder:
             model.load_weights(self.origin["state_dict"], self.init_from)
         model.init_from = None
         return model
+
+
+def _whole(tokenizer: Tokenizer) -> Tokenizer:
+    return tokenizer.base if isinstance(tokenizer, ReducedTokenizer) else tokenizer
+
+
+def _is_named(tokenizer: Tokenizer, asked: str | None) -> bool:
+    """Whether `--data.tokenizer` leaves the choice open, or names this tokenizer or the one it was reduced from."""
+    whole = _whole(tokenizer)
+    if asked is None or asked == whole.name:
+        return True
+    return not asked.startswith("bpe:") and load_tokenizer(asked).fingerprint == whole.fingerprint
 
 
 def _read_weights(path: str) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from lm_lightning.batch import (
 from lm_lightning.errors import require, require_positive
 from lm_lightning.metrics import Loss, Sums, TextMetrics, TrainTotals, count_step, sum_device, training_sums
 from lm_lightning.models.cache import Cache
-from lm_lightning.ops.loss import Score, chunked_cross_entropy
+from lm_lightning.ops.loss import RowLoss, Score, chunked_cross_entropy, chunked_loss
 from lm_lightning.ops.modes import has_bfloat16
 from lm_lightning.optim.build import build_optimizer
 from lm_lightning.optim.gradients import scale_and_clip, skip_if
@@ -57,6 +57,7 @@ class Objective:
 
     monitor: str | None = None  # the metric that chooses best.ckpt; by default val/bpb, or val/loss without bytes
     higher_is_better = False
+    state: Mapping[str, Tensor] = {}  # stored in checkpoints. A resume restores it, and then calls `setup` again
 
     def setup(self, model: "LanguageModel", device: torch.device) -> None:
         """Load what the objective needs, such as a frozen model. Every rank calls this before it trains or scores."""
@@ -64,6 +65,29 @@ class Objective:
     def __call__(self, model: "LanguageModel", batch: Batch, hidden: Tensor) -> Loss:
         """Return a micro-batch's loss, in training and in validation. `hidden` is `model.states(batch)`."""
         return model.next_token_loss(hidden, batch["targets"], model.z_loss)
+
+    def check(self, model: "LanguageModel") -> None:
+        """Refuse a model that this objective cannot train. `fit` calls this before any long work."""
+
+    def flops_per_token(self, model: "LanguageModel", seq_len: int) -> float:
+        """The FLOPs that the objective adds to the model's own, such as a frozen model's `forward_flops`."""
+        return 0.0
+
+    def bundled_tokenizer(self) -> tuple[Tokenizer, int | None] | None:
+        """A tokenizer and a context length, which a model takes unless it has its own. Its ids must mean the same."""
+        return None
+
+    def origins(self) -> list[dict[str, Any]]:
+        """The checkpoints that the model learns from, or {} for other weights. Their text counts as trained on."""
+        return []
+
+    def fingerprint(self) -> str | None:
+        """A digest of the files that the objective reads. A run resumes only if it is unchanged."""
+        return None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copies of a model, such as weight averaging makes, share one objective and so one frozen model."""
+        return self
 
 
 class LanguageModel(L.LightningModule):
@@ -138,10 +162,7 @@ class LanguageModel(L.LightningModule):
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.head(hidden)
-        if self.logit_scale != 1:
-            logits = logits * self.logit_scale
-        return self.logit_softcap * torch.tanh(logits / self.logit_softcap) if self.logit_softcap else logits
+        return self._scaled_and_capped(self.head(hidden))
 
     def extra_losses(self, hidden: Tensor, targets: Tensor) -> dict[str, tuple[float, Tensor]]:
         """Training losses that need the targets, in the form of `Features.losses`."""
@@ -189,6 +210,11 @@ class LanguageModel(L.LightningModule):
     def named_classes(cls, settings: dict[str, Any]) -> list[str]:
         """The user's classes that the constructor imports by path. A checkpoint may not name them unasked."""
         return []
+
+    @classmethod
+    def imported_classes(cls, settings: dict[str, Any]) -> list[str]:
+        """All classes that the constructor imports by path, ours too. A run records a digest of their source."""
+        return cls.named_classes(settings)
 
     @classmethod
     def bundled_tokenizer(cls, settings: dict[str, Any]) -> tuple[Tokenizer, int | None] | None:
@@ -267,6 +293,25 @@ class LanguageModel(L.LightningModule):
         tokens = (targets != IGNORE).sum()
         return Loss(total, tokens, nats, {"z_loss": z / tokens} if z_weight and self.training else {})
 
+    @torch.compiler.disable
+    def logit_loss(self, loss: RowLoss, hidden: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+        """Sum any loss of the logits, a few positions at a time, in memory that does not grow with the vocabulary.
+
+        `hidden` is (positions, width). `loss` gets a chunk's float32 logits, and the same positions of `others`. It
+        returns the chunk's summed loss, and values to keep for each position. Only the sum has a gradient.
+        """
+        if not self.has_linear_head():
+            return scoring.loss_in_chunks(loss, self.logits, self.vocab_size, hidden, others)
+        head = cast(nn.Linear, self.head)
+        return chunked_loss(
+            lambda logits, *rest: loss(self._scaled_and_capped(logits), *rest), hidden, head.weight, head.bias, others
+        )
+
+    def _scaled_and_capped(self, logits: Tensor) -> Tensor:
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        return self.logit_softcap * torch.tanh(logits / self.logit_softcap) if self.logit_softcap else logits
+
     def training_loss(self, batch: Batch) -> Loss:
         """The objective's loss, with the architecture's auxiliary losses added."""
         features = self.features(batch["inputs"], **packed(batch.get("documents")))
@@ -301,10 +346,18 @@ class LanguageModel(L.LightningModule):
         return accounting.parameter_counts(self.parameter_groups(), self.idle_parameters())
 
     def flops_per_token(self, seq_len: int | None = None) -> float:
-        """Training FLOPs, forward and backward."""
-        idle = self.idle_parameters() * (4 if self.adapters else 6)
-        mixing = 3 * self.mixing_flops(seq_len or self.seq_len)
-        return accounting.matmul_flops(self.parameter_groups(), self.head) - idle + mixing
+        """Training FLOPs: the forward and backward passes, and whatever the objective adds."""
+        seq_len = seq_len or self.seq_len
+        trained = accounting.matmul_weights(self.parameter_groups(), self.head, only_trained=True)
+        weight_gradients = 2 * (trained - (0 if self.adapters else self.idle_parameters()))
+        input_gradients = self.forward_flops(seq_len) + self.mixing_flops(seq_len)  # mixing has two inputs
+        backward = weight_gradients + input_gradients
+        return self.forward_flops(seq_len) + backward + self.objective.flops_per_token(self, seq_len)
+
+    def forward_flops(self, seq_len: int) -> float:
+        """FLOPs per token of a forward pass alone."""
+        weights = accounting.matmul_weights(self.parameter_groups(), self.head) - self.idle_parameters()
+        return 2 * weights + self.mixing_flops(seq_len)
 
     def costs(self) -> accounting.Costs:
         return accounting.Costs.of(self.parameter_groups(), self.flops_per_token())
@@ -347,6 +400,7 @@ class LanguageModel(L.LightningModule):
             self.acceleration.compile = False  # padded rows have too many shapes
         self.adapt()
         if stage == "fit":
+            self.objective.check(self)
             self.accelerate()
             if self.trainer.precision in PRECISION_WARNINGS:
                 self._warn(PRECISION_WARNINGS[self.trainer.precision])
@@ -622,7 +676,17 @@ class LanguageModel(L.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         progress = {"totals": self.totals.state_dict(), "results": self.results, "compiles": self.acceleration.choice}
-        checkpoint[storage.KEY] = self.description() | progress
+        checkpoint[storage.KEY] = self.description() | progress | {"objective": self.objective.fingerprint()}
+        if self.objective.state:
+            checkpoint["objective_state"] = dict(self.objective.state)
+
+    def require_same_objective(self, saved: dict[str, Any]) -> None:
+        """Refuse to resume if what the objective reads has changed. `saved` is the checkpoint's `storage.KEY` entry."""
+        require(
+            saved.get("objective") in (None, self.objective.fingerprint()),
+            "cannot resume: the objective's teacher or other file has changed since the run started.\n"
+            "Restore it, or start from these weights with --model.init_from CKPT and another --run_dir",
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(migrate.checkpoint(checkpoint))  # a plain Trainer reads the file by itself
@@ -631,7 +695,11 @@ class LanguageModel(L.LightningModule):
         check_ties(self, checkpoint["state_dict"], "the checkpoint")
         if self.tokenizer is None and saved["tokenizer"]:
             self.tokenizer = tokenizer_from_state(saved["tokenizer"])
+        if self._trainer and "objective_state" in checkpoint:
+            self.objective.state = checkpoint["objective_state"]
+            self.objective.setup(self, self.trainer.strategy.root_device)
         if self._trainer and self.trainer.state.fn == "fit" and "optimizer_states" in checkpoint:
+            self.require_same_objective(saved)
             self.totals = TrainTotals.from_state(saved["totals"], self.trainer.strategy.root_device)
             self.results = dict(saved["results"])
             self.acceleration.choice = saved["compiles"]

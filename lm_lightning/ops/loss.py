@@ -1,6 +1,7 @@
-"""The fused loss: the output head and the cross-entropy in one pass, a chunk of rows at a time."""
+"""The fused losses: the output head and a loss in one pass, a chunk of rows at a time."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}  # logits held at once, whatever 
 MIN_ROWS = 320  # with fewer rows, reading the head's weights takes longer than the matmul
 CACHED_ELEMENTS = 2**19  # a CPU takes the softmax of this many logits at a time, so that they stay in its cache
 LN2 = math.log(2)
+
+RowLoss = Callable[..., tuple[Tensor, Tensor]]
+"""From (rows, vocab) logits and other tensors of these rows, to their summed loss and (rows, ...) values to keep."""
 
 
 class Score(NamedTuple):
@@ -71,6 +75,51 @@ class _ChunkedLoss(torch.autograd.Function):
         multiply = torch.mul if torch.compiler.is_compiling() else Tensor.mul_
         grads = [multiply(grad.float(), upstream) for grad in ctx.saved_tensors]
         return *(grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)), None, None
+
+
+def bounded_chunks(vocab_size: int, hidden: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Split rows into chunks of equally many logits at any vocabulary. Autograd holds several copies of a chunk."""
+    rows = max(1, CHUNK_ELEMENTS.get(hidden.device.type, 2**25) // 4 // vocab_size)
+    return zip(*(each.split(rows) for each in (hidden, *others)), strict=True)
+
+
+def chunked_loss(
+    loss: RowLoss, hidden: Tensor, weight: Tensor, bias: Tensor | None, others: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Like `chunked_cross_entropy`, for any loss of the logits. hidden is (rows, width)."""
+    wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)]
+    return _AnyChunkedLoss.apply(hidden, weight, bias, others, (loss, wanted))
+
+
+class _AnyChunkedLoss(_ChunkedLoss):
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, others: Sequence[Tensor], options: tuple
+    ) -> tuple[Tensor, Tensor]:
+        loss, ctx.wanted = options
+        wants_hidden, wants_weight, wants_bias = ctx.wanted
+        dtype = matmul_dtype(weight)
+        x, w = hidden.to(dtype), weight.to(dtype)
+        *_, d_weight, d_bias = _empty_outputs(x, w, dtype, [False, wants_weight, wants_bias])
+        sums, values, d_hidden = [], [], []
+        for index, (rows, *rest) in enumerate(bounded_chunks(len(w), x, *others)):
+            logits = F.linear(rows, w, None if bias is None else bias.to(dtype)).float().requires_grad_()
+            with torch.set_grad_enabled(any(ctx.wanted)):
+                total, kept = loss(logits, *rest)
+            sums.append(total.detach())
+            values.append(kept.detach())
+            if any(ctx.wanted):
+                grad = torch.autograd.grad(total, logits)[0].to(dtype)
+            if wants_bias:
+                d_bias += grad.sum(0)
+            if wants_hidden:
+                d_hidden.append(grad @ w)
+            if wants_weight:
+                _accumulate_matmul(d_weight, grad.T, rows, first=index == 0)
+        all_values = torch.cat(values)
+        ctx.save_for_backward(torch.cat(d_hidden) if wants_hidden else x.new_empty(0), d_weight, d_bias)
+        ctx.mark_non_differentiable(all_values)
+        return torch.stack(sums).sum(), all_values
 
 
 def _score_chunks(

@@ -25,10 +25,12 @@ def parameter_counts(groups: Groups, idle: int) -> dict[str, int]:
     return {"total": total, "active": total - idle, "non_embedding": non_embedding}
 
 
-def matmul_flops(groups: Groups, head: nn.Module) -> int:
-    """FLOPs per token, forward and backward: 6 for each matrix weight, or 4 if it is frozen."""
+def matmul_weights(groups: Groups, head: nn.Module, *, only_trained: bool = False) -> int:
+    """Count the weights that a token is multiplied by. Each costs 2 FLOPs in a forward pass."""
     weights = [*_block_matrices(groups), *head.parameters()]  # the head is a matmul even if it is tied to the embedding
-    return sum(weight_count(weight) * (6 if weight.requires_grad else 4) for weight in weights if weight.ndim > 1)
+    if only_trained:
+        weights = [weight for weight in weights if weight.requires_grad]
+    return sum(weight_count(weight) for weight in weights if weight.ndim > 1)
 
 
 def _block_matrices(groups: Groups) -> list[nn.Parameter]:

@@ -1,7 +1,7 @@
-"""The ways in which `LanguageModel.score` goes from hidden states to a cross-entropy."""
+"""The ways in which `LanguageModel` goes from hidden states to a loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch.nn.modules import module as all_modules
 from torch.utils.checkpoint import checkpoint
 
 from lm_lightning.batch import IGNORE
-from lm_lightning.ops.loss import Score, chunk_rows
+from lm_lightning.ops.loss import RowLoss, Score, bounded_chunks, chunk_rows
 
 HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
@@ -45,3 +45,16 @@ def score_in_chunks(
     chunks = zip(hidden.split(positions, 1), targets.split(positions, 1), strict=True)
     nats, z = torch.cat([checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in chunks], 2)
     return Score(nats.sum() + z_weight * z.sum(), nats, z.sum())
+
+
+def loss_in_chunks(
+    loss: RowLoss, logits_of: Callable[[Tensor], Tensor], vocab_size: int, hidden: Tensor, others: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Like `ops.loss.chunked_loss`, for a head that must be called. The backward pass recomputes each chunk."""
+
+    def loss_of_chunk(states: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+        return loss(logits_of(states[None])[0].float(), *rest)
+
+    chunks = bounded_chunks(vocab_size, hidden, *others)
+    sums, values = zip(*(checkpoint(loss_of_chunk, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
+    return torch.stack(sums).sum(), torch.cat(values).detach()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lm_lightning.errors import UserError, require
+from lm_lightning.tokenization import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,25 @@ def require_fit(model: nn.Module, weights: Mapping[str, Tensor], origin: object)
     for name in sorted(own.keys() | weights.keys()):
         here, there = (tuple(side[name].shape) if name in side else "absent" for side in (own, weights))
         require(here == there, f"{origin} does not fit this model: {name} is {there} there and {here} here")
+
+
+def require_same_tokens(ours: Tokenizer, teachers: Tokenizer) -> None:
+    """Refuse tokenizers in which an id stands for different text. Only the teacher's may have more special ids."""
+    for token in range(max(ours.vocab_size, teachers.vocab_size)):
+        here, there = (each.token_bytes(token) if token < each.vocab_size else b"" for each in (ours, teachers))
+        if here != there or token >= teachers.vocab_size:
+            raise UserError(
+                f"the model's tokenizer ({ours.name}) and the teacher's ({teachers.name}) differ: id {token} is "
+                f"{_token_name(ours, token)} in the first and {_token_name(teachers, token)} in the second.\n"
+                "Choose a teacher with the same tokens, or train a fresh model with --data.tokenizer null"
+            )
+
+
+def _token_name(tokenizer: Tokenizer, token: int) -> str:
+    if token >= tokenizer.vocab_size:
+        return "absent"
+    text = tokenizer.token_bytes(token).decode(errors="backslashreplace")
+    return repr(text) if text else "special"
 
 
 def check_ties(model: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:

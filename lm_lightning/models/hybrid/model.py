@@ -120,6 +120,11 @@ class Hybrid(LanguageModel):
         return [name for name in names if name not in MIXERS]
 
     @classmethod
+    def imported_classes(cls, settings: dict[str, Any]) -> list[str]:
+        names = [_name_and_arguments(spec)[0] for spec in settings.get("mixers") or DEFAULT_MIXERS]
+        return [MIXERS.get(name, name) for name in names]
+
+    @classmethod
     def shape_at(cls, settings: dict[str, Any], width: int, layers: int) -> dict[str, Any]:
         """For `--size`: repeat the pattern of mixers a whole number of times."""
         period = len(_pattern(settings["mixers"] or DEFAULT_MIXERS))

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import Tensor, nn
 
-from lm_lightning.batch import IGNORE, PADDING
+from lm_lightning.batch import IGNORE, PADDING, corpus_of
 from lm_lightning.errors import quietly, require
 from lm_lightning.models.base import Features, LanguageModel
 from lm_lightning.models.cache import Cache, token_positions
@@ -277,10 +277,11 @@ class Pretrained(LanguageModel):
         return self
 
     def setup(self, stage: str) -> None:
-        super().setup(stage)
+        corpus = corpus_of(self.trainer)
         is_eager_cpu = self.trainer.strategy.root_device.type == "cpu" and self.acceleration.compile in (False, "auto")
-        if is_eager_cpu and self.corpus_layout.is_packed:
-            self.use_compact_layout()
+        if is_eager_cpu and corpus and corpus.layout().is_packed:
+            self.use_compact_layout()  # first, because the objective's setup may copy the model
+        super().setup(stage)
         if stage == "fit":
             self.new_token_ids()  # refuses tokens that were not added
             self.start_training()  # Lightning warns about modules that it finds in eval mode
