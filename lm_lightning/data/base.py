@@ -21,7 +21,7 @@ from lm_lightning.data.text.running import RunningText
 from lm_lightning.data.text.scoring import ScoringProtocol, TextWindows
 from lm_lightning.data.text.shards import Markers
 from lm_lightning.data.text.validation_sets import read_option
-from lm_lightning.data.windows import NumberedWindows, Positions, ScoringWindows, Split, Windows
+from lm_lightning.data.windows import NumberedWindows, Position, Positions, ScoringWindows, Split, Windows
 from lm_lightning.errors import printable, require, require_positive
 from lm_lightning.migrate import data_state
 from lm_lightning.tokenization import Tokenizer
@@ -324,6 +324,9 @@ class Corpus(BatchSource):
         self.load_state_dict(changed or saved)
         if changed:
             self._parent = saved, self.position
+            sources = zip(self.source_names, self.position, strict=True)
+            new = ", ".join(name for name, position in sources if position == Position())
+            log.info(f"The branch changes the run's data from here on. Sources that start afresh: {new or 'none'}.")
         return bool(changed)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -31,7 +31,9 @@ def render(facts: Facts) -> str:
 
 
 def _source_lines(source: Facts) -> Iterator[str]:
-    name = f"{source['share']:.0%} {source['name']}" if source["share"] < 1 else source["name"]
+    name, later = source["name"], source["later_shares"]
+    if source["share"] < 1 or later:
+        name = f"{source['share']:.0%} {name}"
     if source["sampled"]:
         size = f"streamed at {source['revision'][:7]}"
     elif source["pass_tokens"] is None:
@@ -39,7 +41,7 @@ def _source_lines(source: Facts) -> Iterator[str]:
     else:
         size = f"{source['pass_tokens']:,} tokens"
     yield f"{name}, {size}, column {source['column']}" if source["column"] else f"{name}, {size}"
-    if later := source["later_shares"]:
+    if later:
         yield "then " + ", ".join(f"{share:.0%} from token {tokens:,}" for tokens, share in later.items())
 
     splits = [each for each in (source["validation"], source["test"]) if each["bytes"]]

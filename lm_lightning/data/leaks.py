@@ -10,6 +10,7 @@ from lm_lightning.errors import printable, require
 log = logging.getLogger(__name__)
 
 REFUSED_SHARE = 0.2
+TRAINED = "is also training text of these weights, or of their teacher"
 ANYWAY = "To score it anyway, pass --allow_trained_text true"
 
 
@@ -27,7 +28,7 @@ def check_held_out(corpus: Corpus, split: Split, trained: TrainedText, *, allow:
             require(allow, f"{problem}: restore its files and --data.val_bytes, or score other text.\n{ANYWAY}")
             log.warning(printable(f"{problem}."))
         if is_refused(share):
-            problem = f"About {share:.0%} of the {split} text of {where} is also training text of these weights"
+            problem = f"About {share:.0%} of the {split} text of {where} {TRAINED}"
             require(allow, f"{problem}: give other {split} text.\n{ANYWAY}")
 
     size = sum(each.size for each in overlaps)
@@ -39,10 +40,10 @@ def check_held_out(corpus: Corpus, split: Split, trained: TrainedText, *, allow:
 def _check_sets(corpus: Corpus, trained: TrainedText, allow: bool) -> None:
     for name, each in corpus.validation_sets.items():
         share = trained.share_of_documents(each.text.sample()) or 0
-        problem = f"About {share:.0%} of the validation set {name} is also training text of these weights"
+        problem = f"About {share:.0%} of the validation set {name} {TRAINED}"
         require(allow or not is_refused(share), f"{problem}: remove the copy, or give other text.\n{ANYWAY}")
         if share > NOTABLE_SHARE:
-            log.warning(f"{problem}, so val/{name}/bpb is not a held-out score.")
+            log.warning(f"{problem}. So val/{name}/bpb is not a held-out score.")
 
 
 def is_refused(share: float | None) -> bool:

@@ -73,11 +73,11 @@ def adoption_warnings(adopted: Tokenizer, reduce_vocab: bool, samples: Iterable[
     """Warn if the tokenizer that came with the weights is not what `reduce_vocab` asks for, or spells the text out."""
     if not isinstance(adopted, ReducedTokenizer):
         if reduce_vocab:
-            yield f"--data.reduce_vocab true has no effect: these weights use the whole of {adopted.name}."
+            yield f"--data.reduce_vocab true has no effect: these weights, or their teacher, use all of {adopted.name}."
         return
     texts = [passage.text for sample in samples for passage in next(in_batches(sample), [])]
     spelled, full = (sum(map(len, each.encode_batch(texts))) for each in (adopted, adopted.base))
-    warning = "These weights use a reduced vocabulary, which --data.reduce_vocab false cannot undo."
+    warning = "These weights, or their teacher, use a reduced vocabulary, which --data.reduce_vocab false cannot undo."
     if spelled > full:
         warning += (
             f" Words outside it are spelled out: a sample of this text takes {spelled:,} tokens where "
