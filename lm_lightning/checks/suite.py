@@ -1,6 +1,7 @@
 """The checks. They run the model at its real size, on the CPU, on a few short rows."""
 
 import copy
+import logging
 import math
 import tempfile
 import traceback
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 
 from lm_lightning import checkpoint, storage
 from lm_lightning.checks.tracing import Trace, difference, trace
-from lm_lightning.errors import first_few, require
+from lm_lightning.errors import UserError, first_few, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.optim.build import build_optimizer
+
+log = logging.getLogger(__name__)
 
 WINDOW = 67  # longer than a chunk of 64 steps, and a prime, so that no other axis is mistaken for time
 SHORT_WINDOW = 17  # for the checks that do not depend on length
@@ -51,6 +54,22 @@ def run_checks(model: LanguageModel) -> Iterator[Result]:
             subject = copy.deepcopy(model).cpu().float() if as_built else noisy
             result = _attempt(name, check, subject.eval(), ids)
         yield result
+
+
+def require_causal(model: LanguageModel) -> None:
+    """Refuse a model that reads later tokens. One that loads its own weights, as `Pretrained` does, checks itself."""
+    if type(model).has_weights:
+        return
+    with torch.random.fork_rng(devices=[]):
+        ids = torch.randint(model.vocab_size, (2, 1 + min(WINDOW, model.seq_len)), generator=torch.manual_seed(0))
+        try:
+            check_future(randomised(model), ids)
+        except Failed as verdict:
+            if "not finite" not in str(verdict):  # then the noise on the weights has overflowed, which shows no leak
+                raise UserError(f"the model reads later tokens, so its score would mean nothing: {verdict}") from None
+            log.warning(f"{type(model).__name__} could not be checked for reading later tokens: {verdict}")
+        except Exception as error:  # the model's own code may raise anything, and it may run only on a GPU
+            log.warning(f"{type(model).__name__} could not be checked for reading later tokens: {error!r}")
 
 
 def _attempt(name: str, check: Callable[[LanguageModel, Tensor], str], model: LanguageModel, ids: Tensor) -> Result:

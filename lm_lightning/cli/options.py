@@ -128,7 +128,8 @@ class CommandLine:
             name = flag.removeprefix("--").replace(".init_args", "")
             self.flags["config" if flag == "-c" else name] = text
             if flag in ("-c", "--config") and text:
-                self.configs.append(_options_in(find_config(text)))
+                given = options_in(text).items()  # Lightning's value for no `max_steps` is -1
+                self.configs.append({name for name, value in given if value not in (None, -1)})
             elif text and text.startswith("{"):  # such as --model.optim '{lr: 0.01}'
                 with suppress(yaml.YAMLError):
                     self.flags |= storage.flatten({name: yaml.safe_load(text)})
@@ -202,12 +203,13 @@ def _config_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from error
 
 
-def _options_in(path: Path) -> set[str]:
-    """The options to which a config file gives a value. Lightning's value for no `max_steps` is -1."""
+def options_in(file: str) -> dict[str, Any]:
+    """The options that a config file itself sets, under the names of their flags."""
+    path = find_config(file)
     try:
         content = yaml.safe_load(_config_text(path)) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())[:200]}") from error
     require(isinstance(content, dict), f"{path} is not a config: it should hold keys such as model, data and trainer")
     options = storage.flatten(content)
-    return {name.replace(".init_args", "") for name, value in options.items() if value not in (None, -1)}
+    return {name.replace(".init_args", ""): value for name, value in options.items()}

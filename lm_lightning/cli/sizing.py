@@ -62,18 +62,18 @@ def step_tokens(size: int) -> float:
 def apply_size(config: Namespace, fixed: set[str]) -> None:
     """Set every option that follows from `config.size`, except those in `fixed`, which are named as flags."""
     parse_size(config.size)  # refuses a mistyped size before the corpus is read
-    corpus = building.build_corpus(config)
-    size_model(config, fixed, corpus)
-    size_training(config, fixed, corpus.seq_len)
-
-
-def size_model(config: Namespace, fixed: set[str], corpus: Corpus) -> None:
-    """Set the model's shape and its learning rates."""
-    size = parse_size(config.size)
     cls, settings = building.class_and_arguments(config, "model")
     if settings.get("init_from") or cls.has_weights:
         raise SizeError(f"this {cls.__name__} starts from trained weights, whose size is set: pass --size null")
-    corpus.check("fit")
+    corpus = building.training_corpus(config)
+    _size_model(config, fixed, corpus)
+    _size_training(config, fixed, corpus.seq_len)
+
+
+def _size_model(config: Namespace, fixed: set[str], corpus: Corpus) -> None:
+    """Set the model's shape and its learning rates."""
+    size = parse_size(config.size)
+    cls, settings = building.class_and_arguments(config, "model")
     settings |= {"vocab_size": corpus.tokenizer.vocab_size, "seq_len": corpus.seq_len}  # a head's bias counts
     fixed = {name.removeprefix("model.") for name in fixed if name.startswith("model.")}
     for name, value in _shape(cls, settings, fixed, size).items():
@@ -86,7 +86,7 @@ def size_model(config: Namespace, fixed: set[str], corpus: Corpus) -> None:
     config.model.init_args.optim = Namespace(**optim)
 
 
-def size_training(config: Namespace, fixed: set[str], seq_len: int) -> None:
+def _size_training(config: Namespace, fixed: set[str], seq_len: int) -> None:
     """Set the batch and the budget. They are the same for every architecture."""
     size = parse_size(config.size)
     values = _batch(config, fixed, size, seq_len)

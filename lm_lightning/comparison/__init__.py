@@ -1,1 +1,1 @@
-"""The `compare` command: it trains configs on equal terms, ranks them and writes reports. Start at session.py."""
+"""The `compare` command: it trains arms on equal terms, ranks them and writes reports. Start at session.py."""

@@ -1,62 +1,128 @@
-"""comparison.json: the settings of a folder's runs, so that a later command cannot mix in different ones."""
+"""comparison.json: the settings, text and code of each arm, so that a later command cannot mix in different ones.
 
+Other settings or text are refused. Runs of other code move to `earlier/`, and come back if the edit is undone.
+"""
+
+import glob
 import json
 from pathlib import Path
 from typing import Any
 
 from lm_lightning import migrate, storage
-from lm_lightning.comparison.terms import Terms
-from lm_lightning.errors import UserError, require
+from lm_lightning.comparison import scores
+from lm_lightning.comparison.arms import Arm
+from lm_lightning.comparison.fairness import COSMETIC
+from lm_lightning.comparison.rounds import Round, code_of
+from lm_lightning.data.cache import digest
+from lm_lightning.errors import UserError, first_few, require
 from lm_lightning.training.hardware import training_precision
+from lm_lightning.training.run.folder import RunFolder
 
 NAME = "comparison.json"
 ANOTHER = "pass another --output"
 
 
-def check_output(output: Path) -> None:
+def read(output: Path) -> dict[str, Any]:
     """The output must be a new or empty folder, or hold a comparison."""
+    path = output / NAME
     require(not output.is_file(), f"--output {output} is a file: name a folder")
-    taken = any(not path.name.startswith(".") for path in output.glob("*"))
-    require(not taken or (output / NAME).exists(), f"{output} holds other files and no comparison: {ANOTHER}")
-
-
-def cpu_precision(output: Path) -> str:
-    """A CPU's default precision when the comparison began. Runs that are added later, or elsewhere, use it too."""
-    return _read(output / NAME)["cpu_precision"]
-
-
-def check_and_update(output: Path, rounds: list[tuple[Terms, set[str]]]) -> None:
-    """Record each round's settings, given the configs that it has started. Configs and rounds may be added."""
-    record = _read(output / NAME)
-    for terms, started in rounds:
-        stored = record["rounds"].setdefault(terms.label, {"shared": {}, "configs": {}})
-        configs = {name: settings for name, settings in stored["configs"].items() if name in started}
-        changes = _changes(stored["shared"], terms.shared) if configs else []
-        for entrant in terms.entrants:
-            changes = changes or [
-                f"in {entrant.name}, {change}" for change in _changes(configs.get(entrant.name, {}), entrant.settings)
-            ]
-            configs[entrant.name] = entrant.settings
-        remedy = f"Change it back, remove the affected runs from {output / 'runs' / terms.label}, or {ANOTHER}"
-        require(not changes, f"{output} was run with other settings: {'; '.join(changes[:4])}\n{remedy}")
-        stored.update(shared=terms.shared, configs=configs)
-    storage.write_text(output / NAME, json.dumps(record, indent=2) + "\n")
-
-
-def _read(path: Path) -> dict[str, Any]:
     if not path.exists():
-        return {"format": migrate.COMPARISON_FORMAT, "cpu_precision": training_precision("cpu"), "rounds": {}}
+        require(not any(output.glob("[!.]*")), f"{output} holds other files and no comparison: {ANOTHER}")
+        precision = training_precision("cpu")  # runs that are added later, or elsewhere, use it too
+        return {"format": migrate.COMPARISON_FORMAT, "cpu_precision": precision, "from_first": [], "rounds": {}}
     try:
         record = migrate.comparison(json.loads(path.read_bytes()), path)
-        rounds = {label: _settings(each) for label, each in dict(record["rounds"]).items()}
-        return record | {"cpu_precision": str(record["cpu_precision"]), "rounds": rounds}
+        for arm in (arm for arms in record["rounds"].values() for arm in arms.values()):
+            arm.update(settings=dict(arm["settings"]), code=dict(arm["code"]))
+        return record | {"cpu_precision": str(record["cpu_precision"]), "from_first": list(record["from_first"])}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged: restore it, or {ANOTHER}") from error
 
 
-def _settings(record: dict[str, Any]) -> dict[str, Any]:
-    return {"shared": dict(record["shared"]), "configs": dict(record["configs"])}
+def update(output: Path, rounds: list[Round], *, dry_run: bool) -> list[str]:
+    """Hold the arms to the record, and add the new ones. Return the names of those whose code has changed."""
+    record, edited, leaving, returning = read(output), {}, [], []
+    for each in rounds:
+        arms, label = record["rounds"].setdefault(each.terms.label, {}), each.terms.label
+        for arm in each.arms:
+            now = {"settings": _settings(arm), "code": arm.code}
+            runs = [run for run in _runs_in(output / "runs" / label, arm) if _has_started(run)]
+            before = arms.get(arm.name, now) if runs else now
+            assumed = arm.code | before["code"]
+            changes = _changes(before["settings"], now["settings"], is_edited=assumed != arm.code)
+            remedy = f"Change it back, remove that arm's runs from {output / 'runs' / label}, or {ANOTHER}"
+            require(not changes, f"{output} was run with other settings: in {arm.name}, {first_few(changes)}\n{remedy}")
+            for run in runs:
+                code = code_of(scores.read_results(run), assumed)
+                if code != arm.code:
+                    edited[arm.name] = True
+                    shelf = _shelf(output, before | {"code": code})
+                    leaving.append((run.path, shelf / run.path.relative_to(output / "runs")))
+            shelf = _shelf(output, now)
+            for run in _runs_in(shelf / label, arm):
+                returning.append((run.path, output / "runs" / run.path.relative_to(shelf)))
+            arms[arm.name] = now
+    if not dry_run:  # in this order, the record is true of the unfinished runs after a kill at any moment
+        for source, target in leaving:
+            while target.exists():
+                target = target.with_name(f"_{target.name}")
+            _move(source, target)
+        storage.write_text(output / NAME, json.dumps(record, indent=2) + "\n")
+        for source, target in returning:
+            if not target.exists():
+                _move(source, target)
+    return list(edited)
 
 
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [f"{name} was {before[name]} and is now {new}" for name, new in now.items() if before.get(name, new) != new]
+def earlier_results(each: Round) -> list[str]:
+    """What the arms scored before their code was edited, oldest first."""
+    notes = []
+    for shelf in sorted(each.output.glob("earlier/*"), key=lambda path: path.stat().st_mtime):
+        for arm in each.arms:
+            runs = _runs_in(shelf / each.terms.label, arm)
+            ranked = [run for run in runs if int(run.path.name.rpartition("-seed")[2]) in each.seeds]
+            for standing in scores.rank([(arm, [*ranked])], each.terms.metrics):
+                result = f"{standing.bpb:.4f} (seeds: {len(standing.runs)})"
+                notes.append(f"Before the edit, {arm.name} scored {result}. Those runs are in {shelf}.")
+    return notes
+
+
+def _settings(arm: Arm) -> dict[str, Any]:
+    """All that can affect a result. The text itself stands for the options that name it."""
+    free = {f"data.{name}" for name in arm.corpus.FREE_ON_RESUME}
+    kept = {name: value for name, value in arm.settings.items() if name not in free and not name.startswith(COSMETIC)}
+    text = dict(arm.identity)
+    kept["the global batch"] = arm.plan.global_batch
+    kept["the text's version"] = " ".join(source["revision"][:12] for source in text["sources"])
+    kept["the sources' weights"] = json.dumps(text.pop("shares", None))
+    kept["the validation sets"] = text.pop("validation_sets", {})
+    text["sources"] = dict(enumerate(text["sources"]))
+    return kept | storage.flatten(text, "the corpus's ")
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], *, is_edited: bool) -> list[str]:
+    """An option that is newer than the record is no change. An edit may change a class's options too."""
+    changes = {name: (before[name], new) for name, new in now.items() if before.get(name, new) != new}
+    for name in before.keys() ^ now.keys():  # a group of options, such as model.lora, is one key while it is null
+        if any(other.startswith(f"{name}.") for other in {*before, *now}):
+            changes[name] = (before.get(name, "set"), now.get(name, "set"))
+    free = ("model.", "objective.") if is_edited else ()
+    return [f"{name} was {old} and is now {new}" for name, (old, new) in changes.items() if not name.startswith(free)]
+
+
+def _runs_in(folder: Path, arm: Arm) -> list[RunFolder]:
+    paths = [path for rate in ("", "rate-x*/") for path in folder.glob(f"{rate}{glob.escape(arm.stem)}-seed*")]
+    return [RunFolder(path) for path in sorted(paths) if path.name.removeprefix(f"{arm.stem}-seed").isdecimal()]
+
+
+def _has_started(run: RunFolder) -> bool:
+    return run.result.exists() or run.last.exists() or run.diverged.exists()
+
+
+def _shelf(output: Path, version: dict[str, Any]) -> Path:
+    return output / "earlier" / digest(version)[:8]
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.rename(target)

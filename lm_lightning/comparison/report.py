@@ -1,74 +1,81 @@
-"""Puts the sections in order, and writes them to the terminal, to Markdown, to CSV and to the page."""
+"""Writes sections to the terminal, to Markdown, to CSV and to a page. In each, the user's text stays text."""
 
+import re
 import textwrap
+from dataclasses import dataclass, field
+from importlib.resources import files
 from pathlib import Path
 
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
 from lm_lightning import storage
-from lm_lightning.comparison import page, scores, sections, tables
-from lm_lightning.comparison.rounds import Round
-from lm_lightning.comparison.sections import Section
+from lm_lightning.comparison import charts
 from lm_lightning.errors import printable
 
 
-def write(names: list[str], rounds: list[Round], output: Path) -> None:
-    """Report on the runs that have finished. The first of `names` is the baseline."""
-    ranked = [(each, standings) for each in rounds if (standings := each.standings())]
-    ladder = [(each, standings) for each, standings in ranked if not each.terms.probe]
-    tasks = [(each, standings) for each, standings in ranked if each.terms.probe]
-    problems = [problem for each in rounds for problem in each.problems()]
-    if not ranked:
-        return
+@dataclass
+class Section:
+    title: str = ""
+    table: pd.DataFrame | None = None  # of strings
+    notes: list[str] = field(default_factory=list)
+    key: str = ""  # how to read it
+    figure: Figure | None = None
+    sheets: dict[str, pd.DataFrame] = field(default_factory=dict)  # unrounded values, by the name of their CSV file
+    samples: dict[str, tuple[str, str]] = field(default_factory=dict)  # each arm's prompt, and what it wrote
 
-    sheets = {}
-    if len(ladder) > 1:
-        sheets["scaling"] = sections.scaling(names, ladder)
-        budgets = ", ".join(f"{each.terms.length} at {each.terms.label}" for each, _ in ladder)
-        rates = (
-            "Each config's rates are tuned at each size." if rounds[0].tune else "The rates are not tuned: see --tune."
-        )
-        sheets["scaling"].description = f"A run has {budgets}. {rates} {ladder[0][0].terms.corpus}"
-    if tasks:
-        sheets["probes"] = sections.probes(names, tasks)
-    parts, rows = list(sheets.values()), []
-    for each, standings in ladder:
-        label = each.terms.label
-        parts.append(sections.ranking(f"At {label}" if label else "", each.terms.description, standings))
-        rows += [row | ({"size": label} if label else {}) for row in parts[-1].rows]
-    parts[0].notes += problems + scores.mixed_hardware([each for _, standings in ladder for each in standings])
-    if rounds[0].tune:
-        sheets["sweep"] = sections.sweeps(rounds)
-        parts.append(sheets["sweep"])
-    largest = ladder[-1][1] if ladder else []
-    where = f", at {ladder[-1][0].terms.label}" if len(ladder) > 1 else ""
-    parts += sections.positions(largest, where) if tasks else []
-    parts += sections.curves(largest, where)
 
+def write(parts: list[Section], output: Path) -> None:
     for name in ("scaling", "probes", "sweep"):  # an earlier command with other options may have left one
         (output / f"{name}.csv").unlink(missing_ok=True)
-    for name, found in ({"table": rows} | {name: section.rows for name, section in sheets.items()}).items():
-        storage.write_text(output / f"{name}.csv", tables.spreadsheet(found))
+    for name in {name for part in parts for name in part.sheets}:
+        frame = pd.concat(part.sheets[name] for part in parts if name in part.sheets)
+        storage.write_text(output / f"{name}.csv", spreadsheet(frame))
     storage.write_text(output / "table.md", markdown(parts))
-    storage.write_text(output / "report.html", page.render(names, parts, largest))
-    print(f"\n{terminal(parts)}\n\nCurves and samples: {output / 'report.html'}")
+    storage.write_text(output / "report.html", page(parts))
+    print(printable(f"\n{terminal(parts)}\n\nCurves and samples: {output / 'report.html'}"))
 
 
 def terminal(parts: list[Section]) -> str:
-    blocks = []
-    explained: set[str] = set()
-    for part in parts:
-        if part.table:
-            notes = [*part.notes, *({part.table.key} - explained)]
-            explained.add(part.table.key)
-            blocks.append("\n".join(filter(None, [part.title, tables.terminal(part.table)])))
-            blocks += ["\n".join(textwrap.fill(note, 110) for note in notes)] if notes else []
+    blocks, keys = [], set()
+    for part in (part for part in parts if part.table is not None or part.notes):
+        lines = [part.title] if part.title else []
+        if part.table is not None:
+            lines += [part.table.to_string(index=False), ""]
+        for note in [*part.notes, *({part.key} - keys)]:
+            lines += textwrap.wrap(note, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+        keys.add(part.key)
+        blocks.append("\n".join(lines))
     return printable("\n\n".join(blocks))
 
 
 def markdown(parts: list[Section]) -> str:
     blocks = []
-    for part in parts:
-        if part.table:
-            blocks += [f"## {tables.as_markdown(part.title)}"] if part.title else []
-            blocks.append(tables.markdown(part.table))
-            blocks += map(tables.as_markdown, filter(None, [part.description, *part.notes, part.table.key]))
+    for part in (part for part in parts if part.table is not None or part.notes):
+        if part.title:
+            blocks.append(f"## {_escaped(part.title)}")
+        if part.table is not None:
+            rows = [list(map(_escaped, row)) for row in (part.table.columns, *part.table.to_numpy())]
+            rows.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
+            blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        blocks += [_escaped(text) for text in (*part.notes, part.key) if text]
     return "\n\n".join(blocks) + "\n"
+
+
+def _escaped(text: object) -> str:
+    """Escape markup with character references. Some Markdown dialects ignore a backslash before `<`."""
+    marks = r"[<>&|*`\[\]\\~$]|(?<![^\W_])_|_(?![^\W_])|^[#=]|^[+-](?!\d)"
+    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", printable(" ".join(str(text).split())))
+
+
+def spreadsheet(frame: pd.DataFrame) -> str:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    return frame.replace(r"^([\s=+@-])", r"'\1", regex=True).to_csv(index=False, lineterminator="\n")
+
+
+def page(parts: list[Section]) -> str:
+    """One file, with no scripts and nothing to fetch."""
+    template = files(__package__).joinpath("page.html").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    return printable(environment.from_string(template).render(sections=parts, svg=charts.svg))

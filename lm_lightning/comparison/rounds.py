@@ -1,14 +1,18 @@
-"""A round: every config at one size, or on one probe. What it still has to run follows from the files of its runs."""
+"""A round: every arm at one size, or on one probe. What it still has to run follows from the files of its runs."""
 
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from lm_lightning.comparison import scores
-from lm_lightning.comparison.terms import Entrant, Terms
+from lm_lightning.comparison.arms import Arm
+from lm_lightning.comparison.terms import Terms
 from lm_lightning.training.run.folder import RunFolder
 
-FIRST_POWERS = (0, -1, 1)  # a search first multiplies the config's rates by 2 to each of these powers
+FIRST_POWERS = (0, -1, 1)  # a search first multiplies the arm's rates by 2 to each of these powers
 FURTHEST_POWER = 10
 SOLVED = 0.99  # at this accuracy on a probe, a better rate could show nothing more
 
@@ -17,10 +21,15 @@ def factor(power: int) -> str:
     return f"x{2.0**power:g}"
 
 
+def code_of(results: dict[str, Any], assumed: dict[str, str]) -> dict[str, str]:
+    """The digests of the code that a run used. Where it does not say, they are the `assumed` ones."""
+    return {key: results.get(key, value).removeprefix("unknown then ") for key, value in assumed.items()}
+
+
 @dataclass(frozen=True)
 class Run:
     path: Path
-    entrant: Entrant = field(compare=False)
+    arm: Arm = field(compare=False)
     power: int
     seed: int
 
@@ -29,13 +38,15 @@ class Run:
         return RunFolder(self.path)
 
     @property
-    def is_done(self) -> bool:
-        return self.folder.result.exists()
+    def results(self) -> dict[str, Any]:
+        """Empty until the run has finished with the arm's present code."""
+        results = scores.read_results(self.folder)
+        return results if code_of(results, self.arm.code) == self.arm.code else {}
 
 
 @dataclass
 class Sweep:
-    """One config's search for its learning rate, on seed 0."""
+    """One arm's search for its learning rate, on seed 0."""
 
     bpb: dict[int, float]  # by power; infinite where the run diverged
     best: int | None  # None until the search has ended with a rate that trains
@@ -61,90 +72,70 @@ def search(bpb: dict[int, float], solved: set[int]) -> Sweep:
 class Round:
     terms: Terms
     output: Path
-    seeds: int
+    seeds: range
     tune: bool
     failures: dict[Run, str] = field(default_factory=dict)  # of this command; the next one tries them again
 
-    @property
-    def path(self) -> Path:
-        return self.output / "runs" / self.terms.label
-
-    def run(self, entrant: Entrant, power: int, seed: int) -> Run:
+    def run(self, arm: Arm, power: int, seed: int) -> Run:
         rate = f"rate-{factor(power)}" if power else ""
-        return Run(self.path / rate / f"{entrant.name}-seed{seed}", entrant, power, seed)
+        return Run(self.output / "runs" / self.terms.label / rate / f"{arm.stem}-seed{seed}", arm, power, seed)
 
-    def started(self) -> set[str]:
-        """The configs that have a checkpoint or an outcome. The others may still be changed."""
-        runs = map(RunFolder, [*self.path.glob("*-seed*"), *self.path.glob("rate-x*/*-seed*")])
-        kept = [run for run in runs if any(map(Path.exists, (run.result, run.last, run.diverged)))]
-        return {run.path.name.rpartition("-seed")[0] for run in kept}
-
-    def sweep(self, entrant: Entrant) -> Sweep:
+    def sweep(self, arm: Arm) -> Sweep:
         if not self.tune:
             return Sweep({}, 0, [])
         bpb: dict[int, float] = {}
         solved: set[int] = set()
         while (sweep := search(bpb, solved)).pending:
-            ended = [run for power in sweep.pending if self._has_ended(run := self.run(entrant, power, 0))]
+            runs = [self.run(arm, power, 0) for power in sweep.pending]
+            ended = {run.power: run.results for run in runs if run.results or run.folder.diverged.exists()}
             if not ended:
                 break
-            for run in ended:
-                results = scores.read_results(run.folder)
-                bpb[run.power] = math.inf if results.get("val/bpb") is None else results["val/bpb"]
-                solved |= {run.power} if (results.get("val/accuracy") or 0) >= SOLVED else set()
+            bpb |= {power: scores.score(results, self.terms.metrics) for power, results in ended.items()}
+            solved |= {power for power, results in ended.items() if (results.get("val/accuracy") or 0) >= SOLVED}
         return sweep
 
-    def _has_ended(self, run: Run) -> bool:
-        return run.is_done or run.folder.diverged.exists()
+    def ranked_runs(self, arm: Arm) -> list[Run]:
+        best = self.sweep(arm).best
+        return [] if best is None else [self.run(arm, best, seed) for seed in self.seeds]
 
-    def wanted(self) -> list[Run]:
-        """The runs that can start now, seed by seed, so that a change in the machine's load affects all alike."""
-        runs = []
-        for entrant in self.terms.entrants:
-            sweep = self.sweep(entrant)
-            runs += [self.run(entrant, power, 0) for power in sweep.pending]
-            if sweep.best is not None:
-                runs += [self.run(entrant, sweep.best, seed) for seed in range(self.seeds)]
-        runs.sort(key=lambda run: (run.seed, abs(run.power), run.power))
-        return [run for run in runs if not run.is_done and run not in self.failures]
+    def wanted(self, arm: Arm) -> list[Run]:
+        """An arm's runs that can start now."""
+        runs = [self.run(arm, power, 0) for power in self.sweep(arm).pending] + self.ranked_runs(arm)
+        return [run for run in runs if not run.results and run not in self.failures]
 
-    def to_do(self, entrant: Entrant) -> int:
-        """The least number of runs that a config still needs. A search that widens needs more."""
-        sweep = self.sweep(entrant)
-        return sum(run.entrant is entrant for run in self.wanted()) + (self.seeds - 1) * bool(sweep.pending)
-
-    def record_failure(self, run: Run, reason: str) -> bool:
-        """Return False if the failure is a result: in a search, a rate that diverges is simply a bad rate."""
-        if self.tune and run.seed == 0 and run.folder.diverged.exists():
-            return False
-        self.failures[run] = reason
-        return True
+    def to_do(self, arm: Arm) -> int:
+        """The least number of runs that an arm still needs. A search that widens needs more."""
+        return len(self.wanted(arm)) + (len(self.seeds) if self.sweep(arm).pending else 0)
 
     def standings(self) -> list[scores.Standing]:
-        best = [(entrant, power) for entrant in self.terms.entrants if (power := self.sweep(entrant).best) is not None]
-        return scores.rank(
-            [
-                (entrant, [self.run(entrant, power, seed).folder for seed in range(self.seeds)])
-                for entrant, power in best
-            ]
-        )
+        entries = [(arm, [run.folder if run.results else None for run in self.ranked_runs(arm)]) for arm in self.arms]
+        return scores.rank(entries, self.terms.metrics)
+
+    def runs(self) -> pd.DataFrame:
+        """A row for each run that has a score: its `arm`, its `seed`, the `bpb` that ranks it, and its result.json."""
+        rows = [
+            run.results | {"arm": arm.name, "seed": run.seed, "bpb": scores.score(run.results, self.terms.metrics)}
+            for arm in self.arms
+            for run in self.ranked_runs(arm)
+        ]
+        return pd.DataFrame([row for row in rows if math.isfinite(row["bpb"])])
 
     def name(self, run: Run) -> str:
         return run.path.relative_to(self.output / "runs").as_posix()
 
     def problems(self) -> list[str]:
-        """Every reason for which a config is missing from this round, or lacks a seed."""
+        """Every reason for which an arm is missing from this round, or lacks a seed."""
         failures, problems = dict(self.failures), list(self.terms.left_out)
-        for entrant in self.terms.entrants:
-            sweep = self.sweep(entrant)
-            if sweep.best is not None:
-                runs = [self.run(entrant, sweep.best, seed) for seed in range(self.seeds)]
-                failures |= {
-                    run: "it has no finite val/bpb" for run in runs if run.is_done and not scores.has_score(run.folder)
-                }
-            elif sweep.at_edge:
+        for arm in self.arms:
+            for run in self.ranked_runs(arm):
+                if run.results and math.isinf(scores.score(run.results, self.terms.metrics)):
+                    failures[run] = f"it has no finite {', '.join(self.terms.metrics)}"
+            sweep = self.sweep(arm)
+            if sweep.best is None and sweep.at_edge:
                 where = f" in {self.terms.label}" if self.terms.label else ""
-                problems.append(
-                    f"{entrant.name} diverged at every rate{where}, down to {factor(min(sweep.bpb))} its own"
-                )
+                problems.append(f"{arm.name} diverged at every rate{where}, down to {factor(min(sweep.bpb))} its own")
         return problems + [f"{self.name(run)} failed (see its log.txt): {reason}" for run, reason in failures.items()]
+
+    @property
+    def arms(self) -> list[Arm]:
+        return self.terms.arms

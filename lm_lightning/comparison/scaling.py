@@ -1,11 +1,12 @@
-"""Scaling curves: a power law for each config, and the compute that it needs to match the baseline."""
+"""Scaling curves: a power law for each arm, and the compute that it needs to match the baseline."""
 
 import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
 
@@ -17,31 +18,27 @@ class PowerLaw:
     """
 
     costs: NDArray
-    bpbs: NDArray
     centre: tuple[float, float]  # the means of both logarithms
     slope: float
     spread: float  # the sum of the squared distances of log cost from its mean
     variance: float  # of a run's log BPB around the line; NaN if there are too few runs to tell
+    t: float  # the standard errors in a margin
 
     @classmethod
-    def fit(cls, rungs: list[list[tuple[float, float]]]) -> Self | None:
-        """Each rung holds the (cost, BPB) of one size's seeds. Return None if the rungs do not differ in cost."""
-        costs, bpbs = np.array([point for rung in rungs for point in rung]).reshape(-1, 2).T
-        if len(rungs) < 2 or min(costs.min(), bpbs.min()) <= 0 or costs.max() < 1.2 * costs.min():
+    def fit(cls, costs: ArrayLike, bpbs: ArrayLike, sizes: ArrayLike, level: float) -> Self | None:
+        """Each argument has an entry for each run. Return None if the sizes do not differ in cost."""
+        costs, bpbs, count = np.asarray(costs), np.asarray(bpbs), len(np.unique(sizes))
+        if count < 2 or min(costs.min(), bpbs.min()) <= 0 or costs.max() < 1.2 * costs.min():
             return None
         x, y = np.log(costs), np.log(bpbs)
-        spread = float(np.square(x - x.mean()).sum())
-        slope = float((x - x.mean()) @ (y - y.mean()) / spread)
-        errors = np.split(y - y.mean() - slope * (x - x.mean()), np.cumsum([len(rung) for rung in rungs])[:-1])
+        line = stats.linregress(x, y)
+        errors = pd.Series(y - line.intercept - line.slope * x)
+        bends = errors.groupby(np.asarray(sizes)).transform("mean")
         # More seeds average away their noise, but not a bend in the curve. So the larger of the two counts.
-        noise = sum(np.square(each - each.mean()).sum() for each in errors), len(x) - len(rungs)
-        bend = sum(len(each) * each.mean() ** 2 for each in errors), len(rungs) - 2
-        variance = max((squares / freedom for squares, freedom in (noise, bend) if freedom), default=math.nan)
-        return cls(costs, bpbs, (float(x.mean()), float(y.mean())), slope, spread, float(variance))
-
-    @property
-    def t(self) -> float:
-        return float(stats.t.ppf(0.975, len(self.costs) - 2))
+        parts = ((errors - bends, len(x) - count), (bends, count - 2))
+        variance = max((np.square(each).sum() / freedom for each, freedom in parts if freedom), default=math.nan)
+        t = stats.t.isf(level / 2, len(x) - 2)
+        return cls(costs, (x.mean(), y.mean()), line.slope, len(x) * x.var(), variance, t)
 
     @property
     def slope_margin(self) -> float:
@@ -53,7 +50,7 @@ class PowerLaw:
         return self.slope + self.slope_margin < 0
 
     def at(self, costs: NDArray) -> tuple[NDArray, NDArray, NDArray]:
-        """The fitted BPB, and the ends of its 95% confidence interval."""
+        """The fitted BPB, and the ends of its confidence interval."""
         offset = np.log(costs) - self.centre[0]
         margin = np.nan_to_num(self.t * np.sqrt(self.variance * (1 / len(self.costs) + offset**2 / self.spread)))
         line = self.centre[1] + self.slope * offset
@@ -66,7 +63,7 @@ class PowerLaw:
         return float(best), float(worst)
 
     def log_cost_of(self, bpb: float) -> tuple[float, float]:
-        """The log of the cost at which the line reaches `bpb`, and its 95% margin, from Fieller's theorem."""
+        """The log of the cost at which the line reaches `bpb`, and its margin, from Fieller's theorem."""
         offset = (math.log(bpb) - self.centre[1]) / self.slope
         doubt = (self.slope_margin / self.slope) ** 2  # below 1 if the line falls
         width = math.sqrt(self.variance * ((1 - doubt) / len(self.costs) + offset**2 / self.spread))
@@ -75,13 +72,18 @@ class PowerLaw:
 
 @dataclass
 class Match:
-    """The cost of a config as a multiple of the baseline's, at equal BPB. Without a ratio, `verdict` says why."""
+    """The cost of an arm as a multiple of the baseline's, at equal BPB. Without a ratio, `verdict` says why."""
 
     verdict: str
     bpb: float | None = None
     ratio: float | None = None
     low: float | None = None
     high: float | None = None
+
+    def __str__(self) -> str:
+        if self.ratio is None:
+            return self.verdict.partition(":")[0]
+        return f"{self.ratio:.2f}x ({self.low:.2f} to {self.high:.2f})"
 
 
 def match(ours: PowerLaw | None, baseline: PowerLaw | None) -> Match:

@@ -1,216 +1,215 @@
-"""The parts of a report. Each function turns finished runs into a table, charts and notes."""
+"""The parts of a report. Each function turns rounds or their standings into a `Section`."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from lm_lightning.comparison import chart, tables
-from lm_lightning.comparison.chart import Chart, Series
+from lm_lightning.checkpoint import load
+from lm_lightning.comparison import charts, ranking
+from lm_lightning.comparison.report import Section
 from lm_lightning.comparison.rounds import Round, factor
 from lm_lightning.comparison.scaling import Match, PowerLaw, match
-from lm_lightning.comparison.scores import AXES, Standing, findings
-from lm_lightning.comparison.tables import Table
+from lm_lightning.comparison.scores import AXES, Standing
+from lm_lightning.comparison.verdicts import LEVEL
+from lm_lightning.errors import UserError
+from lm_lightning.inference.generation import generate
 
-AXIS_TITLES = dict(zip(AXES, ("Training tokens", "Training FLOPs", "Seconds of training"), strict=True))
 COSTS = {"perf/flops": "FLOPs", "perf/train_seconds": "Time"}
-SEEDS_BAND = "A line is the mean of the seeds, and its band their range."
+BAND = "A line is the mean of the seeds, and its band their range."
 
 Ranked = list[tuple[Round, list[Standing]]]
 
 
-@dataclass
-class Section:
-    title: str = ""
-    caption: str = ""
-    description: str = ""
-    charts: list[Chart] = field(default_factory=list)
-    table: Table | None = None
-    notes: list[str] = field(default_factory=list)
-    rows: list[dict[str, object]] = field(default_factory=list)  # the same facts for a spreadsheet
+def plan(rounds: list[Round], slots: int) -> Section:
+    rows, runs, flops = [], 0, 0.0
+    for each, arm in ((round_, arm) for round_ in rounds for arm in round_.arms):
+        count = each.to_do(arm)
+        cost = count * (arm.flops or 0)
+        runs, flops = runs + count, flops + cost
+        tokens = f"{arm.tokens:,}" if arm.tokens else "timed"
+        rows.append([each.terms.label or "all", arm.name, tokens, str(count), f"{cost:.1e}" if cost else ""])
+    notes = [note for each in rounds for note in _labelled(each, each.terms.description) + each.terms.left_out]
+    if rounds[0].tune:
+        notes.append("A search for a rate takes three runs, and one more each time that its best rate is at an edge.")
+    notes.append(f"To do: {runs} runs{f' and {flops:.1e} FLOPs' if flops else ''}, {slots} at a time.")
+    return Section("", pd.DataFrame(rows, columns=["Plan", "Arm", "Tokens a run", "Runs to do", "FLOPs"]), notes)
 
 
-def ranking(title: str, description: str, standings: list[Standing]) -> Section:
-    table, notes = tables.ranking(standings), findings(standings)
-    return Section(title, description=description, table=table, notes=notes, rows=tables.ranking_rows(standings))
+def _labelled(each: Round, notes: list[str]) -> list[str]:
+    return [f"[{each.terms.label}] {note}" if each.terms.label else note for note in notes]
 
 
-def curves(standings: list[Standing], where: str = "") -> list[Section]:
-    """BPB during the runs. The first tenth of the training curve is too steep to set the scale."""
-    sections = []
-    for split, key, ignored in (("Validation", "val/bpb", 0), ("Training", "train/bpb", 0.1)):
-        groups = {standing.name: group for standing in standings if (group := standing.curves(key))}
-        tops = [
-            each[key][each[AXES[0]] >= ignored * each[AXES[0]][-1]].max() for group in groups.values() for each in group
-        ]
-        charts = []
-        for axis, title in AXIS_TITLES.items() if tops else ():
-            series = {
-                name: chart.mean_of([(each[axis], each[key]) for each in group]) for name, group in groups.items()
-            }
-            charts.append(Chart(series, title, f"{split} BPB", max(tops)))
-        sections += [Section(split + where, SEEDS_BAND, charts=charts)] if charts else []
-    return sections
+def all_sections(rounds: list[Round], problems: list[str], extra: Sequence[Section]) -> list[Section]:
+    """The report on the runs that have finished. The first arm is the baseline."""
+    names = list(dict.fromkeys(arm.name for each in sorted(rounds, key=lambda r: -len(r.arms)) for arm in each.arms))
+    ranked = [(each, standings) for each in rounds if (standings := each.standings())]
+    ladder = [(each, standings) for each, standings in ranked if not each.terms.probe]
+    tasks = [(each, standings) for each, standings in ranked if each.terms.probe]
+    parts = [scaling(names, ladder)] if len(ladder) > 1 else []
+    if tasks:
+        parts.append(probes(tasks))
+    parts += [*(ranking.ranking(each, standings) for each, standings in ladder), *extra]
+    if parts:
+        parts[0].notes += problems
+    if parts and rounds[0].tune:
+        parts.append(sweeps(names, rounds))
+    for each, standings in ladder[-1:]:
+        where = f", at {each.terms.label}" if len(ladder) > 1 else ""
+        if tasks:
+            parts += positions(names, standings, where)
+        parts += curves(names, standings, "Validation", each.terms.metrics, where)
+        parts += curves(names, standings, "Training", ["train/bpb"], where)
+        parts += samples(standings)
+    return parts
 
 
-def positions(standings: list[Standing], where: str) -> list[Section]:
-    """Only configs with the same tokens have the same positions, and losses that can be compared."""
-    groups = {each.name: found for each in standings if each.entrant.same_tokens and (found := each.loss_by_position())}
-    if not groups:
-        return []
-    series = {name: chart.mean_of(group) for name, group in groups.items()}
-    means = np.mean([each.ys for each in series.values()], 0)
-    gaps = {name: chart.mean_of([(xs, ys - means) for xs, ys in group]) for name, group in groups.items()}
-    axis = "Tokens of context, from N to 2N - 1"
-    charts = [
-        Chart(series, axis, "Validation loss", log_ticks=chart.octaves),
-        Chart(gaps, axis, "Loss minus the mean of the configs", log_ticks=chart.octaves),
-    ]
-    caption = f"A model that uses a long context keeps improving to the right. {SEEDS_BAND}"
-    return [Section(f"Loss by position in the window{where}", caption, charts=charts)]
+def curves(names: list[str], standings: list[Standing], split: str, keys: list[str], where: str) -> Iterator[Section]:
+    figure, panels = charts.panels(len(AXES))
+    for standing in standings:
+        seeds = [frame.reindex(columns=[*AXES, *keys]).replace(np.inf, None).dropna() for frame in standing.histories()]
+        if split == "Training":  # its first tenth is too steep to set the scale
+            seeds = [frame[frame["train/tokens"] >= 0.1 * frame["train/tokens"].max()] for frame in seeds]
+        for axes, axis in zip(panels, AXES, strict=True):
+            if lines := [(frame[axis], frame[keys].mean(axis=1)) for frame in seeds if len(frame)]:
+                charts.draw_seeds(axes, lines, charts.style(names, standing.name))
+            charts.label(axes, AXES[axis], f"{split} BPB")
+    if panels[0].lines:
+        yield Section(split + where, key=BAND, figure=charts.add_legend(figure))
+
+
+def positions(names: list[str], standings: list[Standing], where: str) -> Iterator[Section]:
+    """Only arms with the same tokens have the same positions, and losses that can be compared."""
+    tokenizer, losses = min(standings, key=lambda each: names.index(each.name)).arm.identity["tokenizer"], {}
+    for standing in (each for each in standings if each.arm.identity["tokenizer"] == tokenizer):
+        last = pd.DataFrame(frame.filter(like="val/position/").ffill().iloc[-1] for frame in standing.histories())
+        losses[standing.name] = last.rename(columns=lambda key: int(key.rpartition("/")[2])).sort_index(axis=1)
+    means = pd.concat(losses.values()).mean()
+    figure, panels = charts.panels(2)
+    for axes, offset, title in zip(panels, (0, means), ("Validation loss", "Loss minus the arms' mean"), strict=True):
+        for name, frame in losses.items():
+            if lines := [(row.dropna().index, row.dropna()) for _, row in (frame - offset).iterrows() if row.any()]:
+                charts.draw_seeds(axes, lines, charts.style(names, name))
+        charts.label(axes, "Tokens of context, from N to 2N - 1", title, log_base=2)
+    if panels[0].lines:
+        key = f"A model that uses a long context keeps improving to the right. {BAND}"
+        yield Section(f"Loss by position in the window{where}", key=key, figure=charts.add_legend(figure))
+
+
+def samples(standings: list[Standing]) -> Iterator[Section]:
+    section = Section("Samples", key="From the first seed's last checkpoint. The prompt is bold.")
+    for standing in (each for each in standings if each.arm.config["sample_tokens"]):
+        config = standing.arm.config
+        prompt = config["sample_prompt"] or "The"
+        try:
+            model = load(standing.runs["folder"].iloc[0].last, config["model"]["class_path"])
+            text = "".join(generate(model, prompt, max_new_tokens=config["sample_tokens"], top_k=40, seed=0))
+        except UserError as error:  # the report is still useful without a sample
+            prompt, text = "", f"[no sample: {error}]"
+        section.samples[standing.name] = prompt, text
+    if section.samples:
+        yield section
 
 
 def scaling(names: list[str], ladder: Ranked) -> Section:
-    """The first of `names` is the baseline."""
-    rungs = {name: [each for _, standings in ladder for each in standings if each.name == name] for name in names}
-    rungs = {name: found for name, found in rungs.items() if found}
-    labels = [each.terms.label for each, _ in ladder]
-    headings = ["Config", *(f"BPB at {label}" for label in labels), "Exponent"]
-    cells = {name: [name, *(_bpb_cell(name, standings) for _, standings in ladder)] for name in rungs}
-    bold = {([*rungs].index(standings[0].name), column) for column, (_, standings) in enumerate(ladder, 1)}
-    section = Section("Scaling", "A dot is a run, a line is a fitted power law, and its band is a 95% interval.")
-
-    for key, cost in COSTS.items():
-        points = {name: [_points(each, key) for each in found] for name, found in rungs.items()}
-        laws = {name: PowerLaw.fit(each) for name, each in points.items()}
-        series = {name: _fitted(laws[name], points[name]) for name in rungs}
-        section.charts.append(Chart(series, AXIS_TITLES[key], "Validation BPB", log_ticks=chart.decades))
-        headings.append(f"{cost} to match {names[0]}")
+    baseline, runs = (
+        names[0],
+        pd.concat(
+            standing.runs.assign(arm=standing.name, size=each.terms.label)
+            for each, found in ladder
+            for standing in found
+        ),
+    )
+    by_arm = {name: runs[runs["arm"] == name] for name in names if name in set(runs["arm"])}
+    table = pd.DataFrame({"Arm": list(by_arm)}, index=list(by_arm))
+    for each, standings in ladder:
+        table[f"BPB at {each.terms.label}"] = pd.Series({found.name: f"{found.bpb:.3f}" for found in standings})
+    figure, panels = charts.panels(len(COSTS))
+    level, rows, notes = LEVEL / len(COSTS) / max(1, len(by_arm) - 1), [], []  # the matches share the level
+    for axes, (key, cost) in zip(panels, COSTS.items(), strict=True):
+        laws = {name: PowerLaw.fit(own[key], own["bpb"], own["size"], level) for name, own in by_arm.items()}
         for name, law in laws.items():
-            found = Match("baseline") if name == names[0] else match(law, laws.get(names[0]))
-            cells[name] += [_exponent_cell(law)] if key == "perf/flops" else []
-            cells[name].append(_match_cell(found))
+            own, line = by_arm[name], charts.style(names, name)
+            axes.scatter(own[key], own["bpb"], s=10, color=line["color"])
+            costs = np.geomspace(own[key].min(), own[key].max(), 24 if law else 0)
+            fitted, low, high = law.at(costs) if law else [costs] * 3
+            axes.plot(costs, fitted, **line)
+            axes.fill_between(costs, low, high, color=line["color"], alpha=0.16, linewidth=0)
+            if law and cost == "FLOPs":
+                table.loc[name, "Exponent"] = f"{law.slope:.3f} ± {law.slope_margin:.3f}".removesuffix(" ± nan")
+            found = Match("baseline") if name == baseline else match(law, laws.get(baseline))
+            table.loc[name, f"{cost} to match {baseline}"] = str(found)
+            if name != baseline:
+                notes.append(f"{cost} of {name}, against {baseline}: {found.verdict}.")
             slope = {"exponent": law and law.slope, "exponent_margin": law and law.slope_margin}
-            section.rows.append({"config": name, "cost": key} | slope | asdict(found))
-            section.notes += _match_notes(name, cost.replace("Time", "time"), names[0], found)
-    key_text = (
-        "BPB is the mean of the seeds, and falls as FLOPs to the power of the exponent. A match is a multiple of the "
-        f"cost of {names[0]}, with its 95% interval, in the middle of the range of BPB that both reached. Nothing is "
-        "extrapolated, so none of this says what happens at other sizes."
-    )
-    section.table = Table(headings, list(cells.values()), key_text, bold)
-    return section
-
-
-def _points(standing: Standing, key: str) -> list[tuple[float, float]]:
-    return [(results[key], results["val/bpb"]) for results in standing.results.values()]
-
-
-def _fitted(law: PowerLaw | None, rungs: list[list[tuple[float, float]]]) -> Series:
-    costs, bpbs = np.array([point for rung in rungs for point in rung]).T
-    if law is None:
-        return Series(costs[:0], bpbs[:0], bpbs[:0], bpbs[:0], (costs, bpbs))
-    xs = np.geomspace(costs.min(), costs.max(), 24)
-    return Series(xs, *law.at(xs), (costs, bpbs))
-
-
-def _bpb_cell(name: str, standings: list[Standing]) -> str:
-    return next((f"{each.bpb:.3f}" for each in standings if each.name == name), "")
-
-
-def _exponent_cell(law: PowerLaw | None) -> str:
-    if law is None:
-        return ""
-    return f"{law.slope:.3f}" + ("" if math.isnan(law.variance) else f" ± {law.slope_margin:.3f}")
-
-
-def _match_cell(found: Match) -> str:
-    if found.ratio is None:
-        return "baseline" if found.verdict == "baseline" else "cannot tell"
-    return f"{found.ratio:.2f}x ({found.low:.2f} to {found.high:.2f})"
-
-
-def _match_notes(name: str, cost: str, baseline: str, found: Match) -> list[str]:
-    if found.verdict == "baseline":
-        return []
-    if found.ratio is None:
-        return [f"On the {cost} that {name} needs, the data {found.verdict}."]
-    if found.verdict == "within noise":
-        return [f"The data cannot tell the {cost} that {name} needs from {baseline}'s."]
-    return [f"{name} needs {found.ratio:.2f} times the {cost} of {baseline} to reach {found.bpb:.2f} BPB."]
-
-
-def sweeps(rounds: list[Round]) -> Section:
-    """Every config's search for its rate, in every round."""
-    found = [(each, entrant, each.sweep(entrant)) for each in rounds for entrant in each.terms.entrants]
-    powers = sorted({power for _, _, sweep in found for power in sweep.bpb})
+            rows.append({"config": name, "cost": key} | slope | asdict(found))
+        charts.label(axes, AXES[key], "Validation BPB", log_base=10)
+        axes.set_ylim(0.95 * runs["bpb"].min(), 1.05 * runs["bpb"].max())  # a band from few runs can be very wide
+    notes.append("The rates are tuned at each size." if ladder[0][0].tune else "The rates are not tuned: see --tune.")
     key = (
-        "Each cell is the validation BPB of seed 0, with all of the config's learning rates multiplied by the column's "
-        "factor. The other seeds use the best. Seed 0 both chooses the rate and counts in the mean, which flatters "
-        "every config a little."
+        "A dot is a run, and a line is a fitted power law. A match is a multiple of the baseline's cost, in the middle "
+        "of the range of BPB that both reached. Together, the intervals have 95% confidence. Nothing is extrapolated."
     )
-    table = Table(["Config", "Round", *map(factor, powers), "Best", "Best rates"], [], key)
-    section = Section("Learning rates", table=table)
-    for each, entrant, sweep in found:
+    return Section("Scaling", table.fillna(""), notes, key, charts.add_legend(figure), {"scaling": pd.DataFrame(rows)})
+
+
+def sweeps(names: list[str], rounds: list[Round]) -> Section:
+    """Every arm's search for its rate, in every round."""
+    figure, panels = charts.panels(len(rounds))
+    cells, rows, notes, powers = [], [], [], set()
+    for each, axes in zip(rounds, panels, strict=True):
         label = each.terms.label
-        scores = [sweep.bpb.get(power) for power in powers]
-        cells = ["" if bpb is None else f"{bpb:.3f}" if math.isfinite(bpb) else "diverged" for bpb in scores]
-        best = ["", ""]
-        if sweep.best is not None:
-            rates = entrant.rates_at(2.0**sweep.best)
-            best = [factor(sweep.best), ", ".join(f"{name} {rate:.3g}" for name, rate in rates.items())]
-            table.bold.add((len(table.rows), 2 + powers.index(sweep.best)))
-        table.rows.append([entrant.name, label or "text", *cells, *best])
-        for power, bpb in sorted(sweep.bpb.items()):
-            facts = {"factor": 2.0**power, "val/bpb": bpb if math.isfinite(bpb) else None, "best": power == sweep.best}
-            section.rows.append({"config": entrant.name, "round": label, **facts, **entrant.rates_at(2.0**power)})
-        where = f" in {label}" if label else ""
-        if sweep.at_edge and sweep.best is not None:
-            section.notes.append(f"{entrant.name}'s best rate{where} is at the limit of the search: change its config.")
-        if sweep.best is not None and len(set(sweep.bpb.values())) == 1:
-            section.notes.append(f"The rate made no difference to {entrant.name}{where}: does it use `optim.lr`?")
-
-    for each in rounds:
-        series = {}
-        for _, entrant, sweep in (entry for entry in found if entry[0] is each and not each.terms.probe):
-            if points := [(2.0**power, bpb) for power, bpb in sorted(sweep.bpb.items()) if math.isfinite(bpb)]:
-                series[entrant.name] = chart.mean_of([tuple(np.array(points).T)])
-        if series:
-            axis = "Factor on the rates" + (f", at {each.terms.label}" if each.terms.label else "")
-            section.charts.append(Chart(series, axis, "Validation BPB", log_ticks=chart.octaves))
-    return section
+        for arm in each.arms:
+            sweep, where = each.sweep(arm), f" in {label}" if label else ""
+            bpb = {power: value if math.isfinite(value) else None for power, value in sorted(sweep.bpb.items())}
+            powers |= set(bpb)
+            cells.append({"Arm": arm.name, "Round": label or "text"})
+            for power, value in bpb.items():
+                cells[-1][factor(power)] = "diverged" if value is None else f"{value:.3f}"
+                facts = {"config": arm.name, "round": label, "factor": 2.0**power, "val/bpb": value}
+                rows.append(facts | {"best": power == sweep.best} | arm.config_at(2.0**power)[1])
+            axes.plot([2.0**power for power in bpb], list(bpb.values()), marker=".", **charts.style(names, arm.name))
+            if sweep.best is None:
+                continue
+            rates = ", ".join(f"{name} {rate:.3g}" for name, rate in arm.config_at(2.0**sweep.best)[1].items())
+            cells[-1] |= {"Best": factor(sweep.best), "Best rates": rates}
+            if sweep.at_edge:
+                notes.append(f"{arm.name}'s best rate{where} is at the limit of the search: change its config.")
+            if len(set(bpb.values())) == 1:
+                notes.append(f"The rate made no difference to {arm.name}{where}: does it use `optim.lr`?")
+        charts.label(axes, f"Factor on the rates{f', {label}' if label else ''}", "Validation BPB", log_base=2)
+    table = pd.DataFrame(cells, columns=["Arm", "Round", *map(factor, sorted(powers)), "Best", "Best rates"]).fillna("")
+    key = "Each cell is the BPB of seed 0, with the arm's rates multiplied. Only fresh seeds count in the ranking."
+    return Section("Learning rates", table, notes, key, charts.add_legend(figure), {"sweep": pd.DataFrame(rows)})
 
 
-def probes(names: list[str], tasks: Ranked) -> Section:
-    """The grid of configs by probes."""
+def probes(tasks: Ranked) -> Section:
+    """The grid of arms by probes."""
+    columns: dict[str, dict[str, str]] = {}
+    sheets, notes = [], []
+    for each, standings in tasks:
+        probe = Path(each.terms.probe).stem
+        keys = {key for standing in standings for key in standing.runs.filter(like="val/accuracy")}
+        for key in sorted(keys, key=lambda key: (len(key), key)):
+            cells = {standing.name: _accuracy(standing, key) for standing in standings}
+            chance = f"{standings[0].mean('val/chance'):.2f}"
+            columns[f"{probe} {key.partition('_')[2]}".strip()] = cells | {"chance": chance}
+        notes += _labelled(each, each.terms.description)
+        sheets.append(ranking.sheet(standings, []).assign(probe=probe))
     key = (
         "Accuracy on sequences that were never trained on: the mean of the seeds and, where they differ by more than "
         "0.1, their range. The 2x and 4x columns are for sequences that many times as long; n/a means that the model "
         "refuses that length. A low score may only mean that the budget was too short."
     )
-    rows = {name: [name] for name in names if any(each.name == name for _, found in tasks for each in found)}
-    table = Table(headings := ["Config"], [*rows.values(), chance := ["chance"]], key)
-    section = Section("Probes", table=table)
-    for each, standings in tasks:
-        by_name = {standing.name: standing for standing in standings}
-        keys = {key for standing in standings for key in standing.probe_keys if key != "val/chance"}
-        for metric in sorted(keys, key=lambda metric: (len(metric), metric)):
-            headings.append(f"{each.terms.probe} {metric.partition('_')[2]}".strip())
-            for number, (name, row) in enumerate(rows.items()):
-                row.append(_accuracy_cell(by_name.get(name), metric))
-                if name in by_name and (by_name[name].mean(metric) or 0) >= 0.9:
-                    table.bold.add((number, len(row) - 1))
-            chance.append(f"{standings[0].mean('val/chance'):.2f}")
-        section.notes.append(f"{each.terms.probe}. {each.terms.description}")
-        section.rows += [{"probe": each.terms.probe} | row for row in tables.ranking_rows(standings)]
-    return section
+    table = pd.DataFrame(columns).fillna("").reset_index(names="Arm")
+    return Section("Probes", table, notes, key, sheets={"probes": pd.concat(sheets)})
 
 
-def _accuracy_cell(standing: Standing | None, key: str) -> str:
-    if standing is None:
-        return ""
-    values = [results[key] for results in standing.results.values() if results.get(key) is not None]
-    if not values:
+def _accuracy(standing: Standing, key: str) -> str:
+    if math.isnan(standing.mean(key)):
         return "n/a"
-    differ = max(values) - min(values) > 0.1
-    return f"{standing.mean(key):.2f}" + (f" ({min(values):.2f} to {max(values):.2f})" if differ else "")
+    low, high = standing.runs[key].min(), standing.runs[key].max()
+    return f"{standing.mean(key):.2f}" + (f" ({low:.2f} to {high:.2f})" if high - low > 0.1 else "")

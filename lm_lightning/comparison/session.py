@@ -1,17 +1,21 @@
 """A comparison from start to finish: set the terms, show the plan, train the unfinished runs, and write the reports."""
 
 import logging
-import textwrap
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import yaml
 from filelock import FileLock, Timeout
 
 from lm_lightning import storage
-from lm_lightning.comparison import process, record, report, tables
+from lm_lightning.cli import sizing
+from lm_lightning.comparison import process, record, report, sections
+from lm_lightning.comparison.arms import Entry, grid
 from lm_lightning.comparison.rounds import Round, Run
-from lm_lightning.comparison.terms import Request, all_terms
-from lm_lightning.errors import UserError, printable, require, require_positive
+from lm_lightning.comparison.terms import Request, Terms, set_terms
+from lm_lightning.errors import UserError, first_few, printable, require
 from lm_lightning.training import hardware
 from lm_lightning.training.callbacks.signals import Stopped
 
@@ -22,83 +26,99 @@ log = logging.getLogger(__name__)
 class Comparison:
     request: Request
     output: Path
-    seeds: int = 3
-    tune: bool = False
-    dry_run: bool = False
+    seeds: int
+    dry_run: bool
+    cleanup: ExitStack  # holds the folder's lock, from the first run to the end of the command
+    trained: list[Round] = field(default_factory=list)
 
     def run(self) -> None:
-        require_positive(**{"--seeds": self.seeds})
-        record.check_output(self.output)
-        rounds = [Round(terms, self.output, self.seeds, self.tune) for terms in all_terms(self.request)]
-        slots = process.slots(*rounds[0].terms.devices)
+        """A round for each size and each probe."""
+        request, entries = self.request, grid(self.request.files, self.request.varied)
+        seeds = range(1, self.seeds + 1) if request.tune else range(self.seeds)  # seed 0 chooses the rate
+        sizes = {sizing.label(size): str(size) for size in sorted(map(sizing.parse_size, request.sizes))}
+        rounds = [self._round(Terms(label), entries, seeds, size) for label, size in (sizes or {"": ""}).items()]
+        require(any(each.arms for each in rounds), "\n".join(why for each in rounds for why in each.terms.left_out))
+        rounds += [self._round(Terms(f"probe-{Path(file).stem}", file), entries, seeds, "") for file in request.probes]
+        self.train(rounds)
+        if not self.dry_run:
+            self.report(rounds)
+
+    def round(self, label: str, arms: dict[str, list[str]], seeds: range) -> Round:
+        """A round whose arms are the first config, each with its own flags of `fit`."""
+        entries = [Entry(name, self.request.files[0], flags) for name, flags in arms.items()]
+        made = self._round(Terms(label), entries, seeds, "".join(self.request.sizes[:1]))
+        require(made.arms, "\n".join(made.terms.left_out))
+        return made
+
+    def _round(self, terms: Terms, entries: list[Entry], seeds: range, size: str) -> Round:
+        set_terms(terms, self.request, entries, size, record.read(self.output)["from_first"])
+        return Round(terms, self.output, seeds, self.request.tune)
+
+    def train(self, rounds: list[Round]) -> None:
+        """Show the plan and, unless this is a dry run, train the runs that have not finished."""
+        if not (self.dry_run or self.trained):
+            self.output.mkdir(parents=True, exist_ok=True)
+            try:
+                self.cleanup.enter_context(FileLock(self.output / ".lock", timeout=0))
+            except Timeout:
+                raise UserError(f"another comparison is running in {self.output}: wait, or {record.ANOTHER}") from None
+        if edited := record.update(self.output, rounds, dry_run=self.dry_run):
+            kept = f"The old runs are kept in {self.output / 'earlier'}, and are not ranked."
+            log.warning(f"The code of {first_few(edited)} has changed, or the weights that it learns from. {kept}")
+        arms = [arm for each in rounds for arm in each.arms]
+        devices = {(arm.given.trainer.accelerator, str(arm.given.trainer.devices), arm.plan.world_size) for arm in arms}
+        slots = process.slots(*devices.pop()) if len(devices) == 1 else [process.Slot()]
+        print(report.terminal([sections.plan(rounds, len(slots))]), flush=True)
         if self.dry_run:
-            _show_plan(rounds, len(slots))
             return
-        self.output.mkdir(parents=True, exist_ok=True)
+        self.trained += rounds
         try:
-            with FileLock(self.output / ".lock", timeout=0):
-                record.check_and_update(self.output, [(each.terms, each.started()) for each in rounds])
-                _show_plan(rounds, len(slots))
-                _train(rounds, process.Workers(slots))
-                report.write([Path(file).stem for file in self.request.files], rounds, self.output)
-        except Timeout:
-            raise UserError(
-                f"another comparison is running in {self.output}: wait for it, or {record.ANOTHER}"
-            ) from None
+            self._train(rounds, process.Workers(slots))
         except Stopped as stop:
             log.info("Stopped. Run the same command to resume.")
             raise SystemExit(128 + stop.signum) from None
-        again = ["The same command tries the unfinished runs again"] if any(each.failures for each in rounds) else []
-        problems = [problem for each in rounds for problem in each.problems()]
-        require(not problems, "\n".join([*problems, *again]))
+
+    def report(self, rounds: list[Round], extra: Sequence[report.Section] = ()) -> None:
+        """Write the reports on these rounds. Then raise what went wrong in any round."""
+        problems = [problem for each in self.trained for problem in each.problems()]
+        if parts := sections.all_sections(rounds, problems, extra):
+            report.write(parts, self.output)
+        if any(each.failures for each in self.trained):
+            problems.append("The same command tries the unfinished runs again")
+        require(not problems, "\n".join(problems))
+
+    def _train(self, rounds: list[Round], workers: process.Workers) -> None:
+        owners: dict[Run, Round] = {}
+        with workers.stopping_on_signals():
+            while True:
+                wanted = [(each, run) for each in rounds for run in _in_order(each) if run not in workers.running]
+                for each, run in wanted[: len(workers.free)]:
+                    owners[run] = each
+                    to_do = sum(other.to_do(arm) for other in rounds for arm in other.arms) - len(workers.running)
+                    print(printable(f"[{len(owners)}/{len(owners) + to_do - 1}] {run.path}"), flush=True)
+                    workers.start(run, self._arguments(run), run.path / "log.txt")
+                if not workers.running:
+                    return
+                run, reason = workers.wait()
+                if not (reason or run.results):
+                    reason = "its code changed during the comparison" if run.folder.result.exists() else "no result"
+                is_bad_rate = owners[run].tune and run.seed == 0 and run.folder.diverged.exists()
+                if reason and not is_bad_rate:
+                    owners[run].failures[run] = reason
+                    log.warning(f"{owners[run].name(run)} failed (see its log.txt): {reason}")
+
+    def _arguments(self, run: Run) -> list[str]:
+        path = self.output / "settings" / run.path.parent.relative_to(self.output / "runs") / f"{run.arm.stem}.yaml"
+        config = run.arm.config_at(2.0**run.power)[0] if run.power else run.arm.config
+        storage.write_text(path, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        arguments = [f"--config={path}", f"--seed_everything={run.seed}", f"--run_dir={run.path.absolute()}"]
+        trainer = config["trainer"]
+        if hardware.is_cpu(trainer["accelerator"]) and not (trainer["precision"] or trainer["plugins"]):
+            arguments.append(f"--trainer.precision={record.read(self.output)['cpu_precision']}")
+        return arguments
 
 
-def _show_plan(rounds: list[Round], slots: int) -> None:
-    rows, total = [], 0.0
-    for each in rounds:
-        counts = [(each.to_do(entrant), entrant.flops) for entrant in each.terms.entrants]
-        flops = sum(count * (cost or 0) for count, cost in counts)
-        total += flops
-        runs = str(sum(count for count, _ in counts))
-        rows.append([each.terms.label or "all", each.terms.length, runs, f"{flops:.1e}" if flops else ""])
-    notes = [rounds[0].terms.description]
-    if rounds[0].tune:
-        notes.append("A search for a rate takes three runs, and one more each time that its best rate is at an edge.")
-    to_do = sum(int(row[2]) for row in rows)
-    notes.append(f"To do: {to_do} runs{f' and {total:.1e} FLOPs' if total else ''}, {slots} at a time.")
-    print(tables.terminal(tables.Table(["Plan", "A run", "Runs to do", "FLOPs"], rows)))
-    for note in notes:
-        print(textwrap.fill(printable(note), 110), flush=True)
-    for each in rounds:
-        for reason in each.terms.left_out:
-            log.warning(reason)
-
-
-def _train(rounds: list[Round], workers: process.Workers) -> None:
-    owners: dict[Run, Round] = {}
-    with workers.stopping_on_signals():
-        while True:
-            wanted = {run: each for each in rounds for run in each.wanted() if run not in workers.running}
-            for run, each in list(wanted.items())[: len(workers.free)]:
-                owners[run] = each
-                to_do = sum(other.to_do(entrant) for other in rounds for entrant in other.terms.entrants)
-                total = len(owners) + to_do - len(workers.running) - 1
-                print(printable(f"[{len(owners)}/{total}] {run.path}"), flush=True)
-                workers.start(run, _arguments(run, each), run.path / "log.txt")
-            if not workers.running:
-                return
-            run, reason = workers.wait()
-            reason = reason or (None if run.is_done else "it ended without a result")
-            if reason and owners[run].record_failure(run, reason):
-                log.warning(f"{owners[run].name(run)} failed (see its log.txt): {reason}")
-
-
-def _arguments(run: Run, owner: Round) -> list[str]:
-    folder = owner.output / "settings" / run.path.parent.relative_to(owner.output / "runs")
-    config = folder / f"{run.entrant.name}.yaml"
-    storage.write_text(config, run.entrant.config_at(2.0**run.power))
-    arguments = [f"--config={config}", f"--seed_everything={run.seed}", f"--run_dir={run.path.absolute()}"]
-    is_chosen = any(run.entrant.settings.get(name) for name in ("trainer.precision", "trainer.plugins"))
-    if hardware.is_cpu(owner.terms.devices[0]) and not is_chosen:
-        arguments.append(f"--trainer.precision={record.cpu_precision(owner.output)}")
-    return arguments
+def _in_order(each: Round) -> list[Run]:
+    """Seed by seed, so that a change in the machine's load affects all arms alike."""
+    runs = [run for arm in each.arms for run in each.wanted(arm)]
+    return sorted(runs, key=lambda run: (run.seed, abs(run.power), run.power))
