@@ -17,6 +17,8 @@ SCORES = {  # the label and the decimals of each
     "xz_bpb": ("xz gets", 2),
     "accuracy": ("accuracy", 3),
     "chance": ("chance", 3),
+    "dpo_loss": ("DPO loss", 4),
+    "preference_accuracy": ("preference accuracy", 3),
 }
 
 

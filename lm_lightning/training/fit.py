@@ -113,6 +113,7 @@ class Run:
             *([callbacks.TimeBudget(settings.max_seconds, self.speed)] if settings.max_seconds else []),
             *(callback for callback in callbacks_of(trainer) if not isinstance(callback, Checkpoint)),
             *([self.samples] if settings.sample_tokens else []),
+            *([callbacks.LayerStats(settings.layer_stats)] if settings.layer_stats else []),
             StayStopped(),
             callbacks.KeepFrozenWeights(),
             callbacks.ClosingValidation(),
@@ -205,7 +206,7 @@ class Run:
         name = monitored(self.model)
         best = results.get(f"best/{name}", results[name])
         scores = f"validation {console.describe_scores(results, 'val')}"
-        if name not in ("val/bpb", "val/loss"):
+        if name.removeprefix("val/") not in console.SCORES:
             scores += f"; {name} {console.score_text(results[name], 4)}"
         if best_step != results["step"]:
             scores += f"; the best was {console.score_text(best, 4)}, at step {best_step:,}"
@@ -235,7 +236,8 @@ class Run:
             steps = {last: step, self.folder.best: self.checkpoints.best_step}
             kept = ", and ".join(f"{path} is from step {at:,}" for path, at in steps.items() if at)
             advice = "Try a lower --model.optim.lr or --trainer.precision 32-true in a new --run_dir"
-            raise UserError(f"{stop}. {kept or 'Nothing was saved'}.\n{advice}") from stop
+            second_line = f"{stop.culprit} {advice}".strip()
+            raise UserError(f"{stop.reason}. {kept or 'Nothing was saved'}.\n{second_line}") from stop
         elif self.signals.data_failed:
             raise UserError(f"{stop}\n{saved}Run the same command to resume.") from stop
         raise stop

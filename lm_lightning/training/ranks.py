@@ -30,7 +30,17 @@ class Followed(SystemExit):
 
 
 def largest(trainer: L.Trainer, *values: float) -> list[float]:
-    """For each value, the largest that any rank has. The ranks talk over Gloo, so that they never wait for a GPU."""
+    """For each value, the largest that any rank has."""
+    return _reduce(trainer, values, "MAX")
+
+
+def summed(trainer: L.Trainer, *values: float) -> list[float]:
+    """For each value, its sum over the ranks."""
+    return _reduce(trainer, values, "SUM")
+
+
+def _reduce(trainer: L.Trainer, values: tuple[float, ...], operation: str) -> list[float]:
+    """The ranks talk over Gloo, so that they never wait for a GPU."""
     if trainer.world_size == 1:
         return list(values)
     if trainer not in _groups:
@@ -38,7 +48,7 @@ def largest(trainer: L.Trainer, *values: float) -> list[float]:
         with explained(problem, RuntimeError):
             _groups[trainer] = dist.new_group(backend="gloo")
     tensor = torch.tensor(values, dtype=torch.float64)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, _groups[trainer])
+    dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), _groups[trainer])
     return tensor.tolist()
 
 

@@ -3,6 +3,7 @@
 from lm_lightning.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpoints
 from lm_lightning.training.callbacks.divergence import StopOnDivergence
 from lm_lightning.training.callbacks.exact_resume import ExactResume
+from lm_lightning.training.callbacks.layer_stats import LayerStats
 from lm_lightning.training.callbacks.out_of_memory import OutOfMemoryRetry
 from lm_lightning.training.callbacks.samples import Samples
 from lm_lightning.training.callbacks.signals import SafeSignals
@@ -15,6 +16,7 @@ __all__ = [
     "ClosingValidation",
     "ExactResume",
     "KeepFrozenWeights",
+    "LayerStats",
     "OutOfMemoryRetry",
     "SafeSignals",
     "Samples",

@@ -8,11 +8,16 @@ import lightning as L
 from lm_lightning.models import LanguageModel
 from lm_lightning.storage import RUN
 from lm_lightning.training.callbacks.loop_state import is_logged, step_has_ended
+from lm_lightning.training.culprit import find_culprit
 from lm_lightning.training.ranks import SharedError
 
 
 class Diverged(SharedError):
-    """Training has diverged, so the run has no result."""
+    """Training has diverged, so the run has no result. `culprit` is a sentence about the layer, or is empty."""
+
+    def __init__(self, reason: str, culprit: str = "") -> None:
+        super().__init__(f"{reason}. {culprit}" if culprit else reason)
+        self.reason, self.culprit = reason, culprit
 
 
 class StopOnDivergence(L.Callback):
@@ -20,6 +25,7 @@ class StopOnDivergence(L.Callback):
 
     A loss has blown up if it is more than twice both the run's first loss and the loss of a uniform guess. A run is
     ruined if most of its steps were skipped, if its validation loss is not finite, or if its last loss has blown up.
+    The error names the first layer that goes wrong when the last step is repeated.
 
     Args:
         max_skipped_steps: How many steps in a row may be skipped.
@@ -31,6 +37,13 @@ class StopOnDivergence(L.Callback):
         self.max_diverged_steps = max_diverged_steps
         self.first_loss: float | None = None
         self.blown_up_at: int | None = None  # the first logged step of the spike in progress
+        self._batches: list[Any] = []  # of the latest step
+        self._ruin: Diverged | None = None
+
+    def on_train_batch_start(self, trainer: L.Trainer, model: LanguageModel, batch: Any, batch_idx: int) -> None:
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            self._batches = []
+        self._batches.append(batch)
 
     def on_train_batch_end(
         self, trainer: L.Trainer, model: LanguageModel, outputs: Any, batch: Any, batch_idx: int
@@ -44,19 +57,32 @@ class StopOnDivergence(L.Callback):
             return
         streak = int(model.totals.skipped_in_a_row)
         if streak >= self.max_skipped_steps:
-            raise Diverged(f"the gradient was not finite for {streak} steps in a row, up to step {step}")
+            raise self._error(model, f"the gradient was not finite for {streak} steps in a row, up to step {step}")
         self.blown_up_at = (self.blown_up_at or step) if self._has_blown_up(model) else None
         if self.blown_up_at and step - self.blown_up_at >= self.max_diverged_steps:
-            raise Diverged(f"the run diverged by step {self.blown_up_at:,}: at step {step:,}, {_describe_loss(model)}")
+            when = f"by step {self.blown_up_at:,}: at step {step:,}"
+            raise self._error(model, f"the run diverged {when}, {_describe_loss(model)}")
+
+    def on_train_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
+        """Look for the layer now, because Lightning moves the model off its device before `on_fit_end`."""
+        reason = self._why_ruined(model)
+        self._ruin = self._error(model, reason) if reason else None
+        self._batches = []
 
     def on_fit_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
-        skipped, steps = int(model.totals.skipped), trainer.global_step
+        if reason := self._why_ruined(model):
+            raise self._ruin or Diverged(reason)  # a run that had ended already gets no `on_train_end`
+
+    def _why_ruined(self, model: LanguageModel) -> str | None:
+        skipped, steps = int(model.totals.skipped), model.global_step
         if skipped > steps / 2:
-            raise Diverged(f"the run diverged: the gradient was not finite in {skipped} of its {steps} steps")
+            return f"the run diverged: the gradient was not finite in {skipped} of its {steps} steps"
         if not math.isfinite(model.results.get("val/loss", 0)):
-            raise Diverged(f"the run diverged: its validation loss is {model.results['val/loss']}")
-        if self._has_blown_up(model):
-            raise Diverged(f"the run diverged: {_describe_loss(model)}")
+            return f"the run diverged: its validation loss is {model.results['val/loss']}"
+        return f"the run diverged: {_describe_loss(model)}" if self._has_blown_up(model) else None
+
+    def _error(self, model: LanguageModel, reason: str) -> Diverged:
+        return Diverged(reason, find_culprit(model, self._batches, has_blown_up=self._has_blown_up(model)))
 
     def _has_blown_up(self, model: LanguageModel) -> bool:
         return model.results.get("train/loss", 0) > 2 * max(math.log(model.vocab_size), self.first_loss or 0)

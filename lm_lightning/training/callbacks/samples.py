@@ -15,6 +15,7 @@ from lm_lightning.tokenization.chat import Conversation, message_text
 from lm_lightning.training.callbacks.loop_state import corpus_of
 from lm_lightning.training.console import labelled
 from lm_lightning.training.loggers import run_loggers
+from lm_lightning.training.replay import outside_a_step
 
 log = logging.getLogger(__name__)
 
@@ -45,15 +46,11 @@ class Samples(L.Callback):
             return
         if not (trainer.is_global_zero or model.is_sharded):  # a sharded model needs every rank
             return
-        if model.is_sharded:  # generation does not go through a step, which would gather the embedding and the head
-            model.unshard()  # type: ignore[operator]
         try:
-            with trainer.precision_plugin.forward_context():
+            with outside_a_step(model):
                 self._sample(model, corpus_of(trainer))
         except Exception as error:  # a model that cannot generate can still be trained
             log.warning(f"No sample was generated: {type(error).__name__}: {error}")
-        if model.is_sharded:
-            model.reshard()  # type: ignore[operator]
 
     def _sample(self, model: LanguageModel, corpus: Corpus | None) -> None:
         examples = corpus.held_out_prompts() if corpus else []

@@ -23,7 +23,9 @@ def collect_results(
     metrics: dict[str, float], prefix: str, report: dict[str, Any], trained_share: float | None
 ) -> dict[str, Any]:
     """A model's metrics with the facts that qualify its score. Those move here from the corpus's `report`."""
-    results: dict[str, Any] = {name: value for name, value in metrics.items() if "/position/" not in name}
+    results: dict[str, Any] = {
+        name: value for name, value in metrics.items() if "/position/" not in name and not name.startswith("layers/")
+    }
     if report:
         results |= {f"{prefix}/{name}": report.pop(name) for name in ("partial", "xz_bpb")}
         results["trained_share"] = trained_share

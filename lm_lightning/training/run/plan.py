@@ -37,6 +37,7 @@ class RunSettings:
         keep_checkpoints: How many of the newest numbered checkpoints to keep beside last.ckpt and best.ckpt.
         max_skipped_steps: Stop when the gradient is not finite for this many steps in a row.
         max_diverged_steps: Stop when the loss is over twice a uniform guess's for this many steps in a row.
+        layer_stats: Every this many steps, log each block's output RMS, gradient norm and update ratio.
         sample_prompt: What the sample after each validation starts from; the start of the held-out text if not given.
         sample_tokens: Length of that sample; 0 for none.
         merge_micro_batches: On one GPU, run several tiny micro-batches of a step as one, if memory allows.
@@ -53,13 +54,14 @@ class RunSettings:
     keep_checkpoints: int = 2
     max_skipped_steps: int = 50
     max_diverged_steps: int = 30
+    layer_stats: int | None = None
     sample_prompt: str | None = None
     sample_tokens: int = 64
     merge_micro_batches: bool = True
 
     def __post_init__(self) -> None:
         positive = ["max_tokens", "max_seconds", "least_steps", "global_batch_size", "val_every", "save_every"]
-        positive += ["save_minutes", "max_skipped_steps", "max_diverged_steps"]
+        positive += ["save_minutes", "max_skipped_steps", "max_diverged_steps", "layer_stats"]
         require_positive(**{f"--{name}": getattr(self, name) for name in positive})
         if self.val_every and self.val_every > 1:
             require(self.val_every % 1 == 0, "--val_every takes a whole number of steps, or a fraction below 1")

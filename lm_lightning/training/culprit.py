@@ -1,0 +1,87 @@
+"""Find the layer in which a diverged run goes wrong, by repeating its last step."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lm_lightning.batch import Batch, as_batch
+from lm_lightning.models import LanguageModel
+from lm_lightning.optim.gradients import local
+from lm_lightning.training.replay import leaving_no_trace, outside_a_step, watching
+
+HUGE_GROWTH = 100  # a layer that multiplies the activations' RMS by this much has gone wrong, whatever follows it
+SCORED_POSITIONS = 64  # the logits of a whole batch may not fit in memory
+
+
+def find_culprit(model: LanguageModel, batches: list[Any], *, has_blown_up: bool) -> str:
+    """A sentence that names the first layer that goes wrong, or "" if none does. Call it on all ranks."""
+    try:
+        batches = [as_batch(batch) for batch in batches]
+        findings = [_bad_weight(model), *(_not_finite(model, batch) for batch in batches)]
+        if has_blown_up and batches:
+            findings.append(_growth(model, batches[0]))
+    except Exception as error:  # such as running out of memory, which must not hide that the run has diverged
+        findings = [f"The layer could not be found, as repeating the step raised {type(error).__name__}."]
+    by_rank: list[Any] = [findings] * model.trainer.world_size
+    if len(by_rank) > 1:
+        dist.all_gather_object(by_rank, findings)
+    return next((finding for by_kind in zip(*by_rank, strict=False) for finding in by_kind if finding), "")
+
+
+def _bad_weight(model: LanguageModel) -> str:
+    bad = (name for name, weight in model.named_parameters() if not local(weight).isfinite().all())
+    return next((f"The first weight that is not finite is {name}." for name in bad), "")
+
+
+def _not_finite(model: LanguageModel, batch: Batch) -> str:
+    """Look at the outputs in the order of the forward pass, then at the gradients in that of the backward pass."""
+    bad: list[str] = []
+
+    def check(name: str, tensor: Tensor) -> None:
+        if not tensor.isfinite().all():
+            bad.append(name)
+
+    layers = {name: module for name, module in model.named_modules() if name}
+    with torch.set_grad_enabled(not model.is_sharded), outside_a_step(model), watching(layers, check):
+        loss = model.training_loss(batch).total
+    if not loss.isfinite():
+        if bad:
+            return f"The first output that is not finite is that of {bad[0]}."
+        return "Every layer's output is finite, and the loss is not."
+    if model.is_sharded:  # FSDP has no backward pass but that of a step
+        return ""
+
+    bad.clear()
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    with ExitStack() as hooks:
+        for name, weight in trained.items():
+            hooks.enter_context(weight.register_hook(partial(check, name)))
+        torch.autograd.grad(loss, list(trained.values()), allow_unused=True)  # unlike `backward`, DDP ignores this
+    return f"The first gradient that is not finite in the backward pass is that of {bad[0]}." if bad else ""
+
+
+def _growth(model: LanguageModel, batch: Batch) -> str:
+    """Name the first layer that multiplies the size of the activations hugely, or else the one that does so most."""
+    sizes: dict[str, float] = {}
+
+    def measure(name: str, output: Tensor) -> None:
+        sizes.setdefault(name, float(output.cpu().double().square().mean().sqrt()))
+
+    blocks = set(model.blocks)
+    embeddings = {module for module in model.modules() if isinstance(module, nn.Embedding)}
+    embeddings -= {module for block in blocks for module in block.modules()}
+    layers = {name: module for name, module in model.named_modules() if module in blocks or module in embeddings}
+    with leaving_no_trace(model), outside_a_step(model):
+        with watching(layers, measure):
+            hidden = model.states(batch)
+        measure("the last hidden state", hidden)
+        measure("the logits", model.logits(hidden[:1, :SCORED_POSITIONS]))
+
+    # A healthy layer may well raise a small input to an RMS of 1, so growth counts from there.
+    growth = {name: sizes[name] / max(1, before) for name, before in zip(sizes, [1, *sizes.values()], strict=False)}
+    name = max(growth, key=lambda name: min(growth[name], HUGE_GROWTH))
+    return f"The activations blow up at {name}: their RMS grows {growth[name]:.3g} times, to {sizes[name]:.3g}."
