@@ -214,6 +214,11 @@ class Run:
             console.show(Before=f"validation {console.describe_scores(results, 'before/val')}")
             if not is_better(self.model, best, results[f"before/{name}"]):
                 scores += "\nTraining did not improve the score: try more data, or a lower --model.optim.lr"
+        for set_name in self.corpus.validation_sets:
+            line = f"{set_name}: {console.describe_scores(results, f'val/{set_name}')}"
+            if before := results.get(f"before/val/{set_name}/bpb"):
+                line += f"; before training, BPB {console.score_text(before, 4)}"
+            console.show(Set=line)
         console.show(Result=scores)
         if warning := leaks.mark(self.trained_share):
             log.warning(warning)

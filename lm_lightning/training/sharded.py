@@ -37,7 +37,7 @@ class Sharded(ModelParallelStrategy):
             policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*model.blocks, model):
             fully_shard(module, mesh=self.device_mesh["data_parallel"], mp_policy=policy)
-        for method in ("training_step", "validation_step", "test_step"):  # Lightning never calls `forward`
+        for method in ("training_step", "validation_step", "test_step", "predict_step"):  # none calls `forward`
             register_fsdp_forward_method(model, method)
         Strategy.setup(self, trainer)  # our parent class expects the model to shard itself, in `configure_model`
 

@@ -9,7 +9,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lm_lightning.cli import building, options, sizing
-from lm_lightning.data import leaks
+from lm_lightning.data import leaks, state
 from lm_lightning.errors import require
 from lm_lightning.migrate import run_precision
 from lm_lightning.models.base import PRECISION_WARNINGS
@@ -88,16 +88,20 @@ def build_run(parser: options.Parser, config: Namespace, folder: RunFolder) -> R
     precision: str = trainer.precision
     if start:
         start.run = run_precision(start.run, trainer.strategy.root_device.type, precision)
-        require_same_run(start, stored, type(corpus))
+        require_same_run(start, stored, corpus)
         precision = keep_precision(trainer, trainer_options, start.run["precision"])
-        corpus.pin(start.checkpoint[type(corpus).__qualname__])
+        position = state.find(start.checkpoint) or {}  # a branch may have a corpus of another class
+        corpus.pin(position)
     model = builder.build(corpus)
-    if start:
-        corpus.load_state_dict(start.checkpoint[type(corpus).__qualname__])  # refuses a changed text
+    if start and start.is_branch:
+        start.has_new_data = corpus.branch(position)
+    elif start:
+        corpus.load_state_dict(position)  # refuses a changed text
 
     trained_share = None
     if trainer.limit_val_batches:
-        allow = config.allow_trained_text or bool(start)  # a run that has started goes on, and its scores are marked
+        # A run that has started on this text goes on, and its scores are marked.
+        allow = config.allow_trained_text or bool(start and not start.has_new_data)
         trained_share = leaks.check_held_out(corpus, "validation", corpus.trained_text, allow=allow)
     require(
         not (isinstance(trainer.strategy, ModelParallelStrategy) and model.optim.name == "adamw8bit"),

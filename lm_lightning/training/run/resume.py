@@ -41,6 +41,7 @@ class Start:
     run: dict[str, Any]  # what `RunRecord` and the other callbacks stored
     named: str | None  # the --ckpt_path that this line of checkpoints descends from
     is_branch: bool = False  # whether the checkpoint comes from another folder
+    has_new_data: bool = False  # whether a branch changes the sources, their weights or the validation sets
 
 
 class RunRecord(L.Callback):
@@ -75,6 +76,8 @@ class RunRecord(L.Callback):
             )
 
     def on_train_start(self, trainer: L.Trainer, model: LanguageModel) -> None:
+        if self.start and self.start.has_new_data:  # the parent's scores are of other text
+            model.results = {name: value for name, value in model.results.items() if "val/" not in name}
         optimizer, last_lr = trainer.optimizers[0], model.totals.latest.get("lr")
         if self.planned_lr is None or last_lr is None or not trainer.is_global_zero:
             return
@@ -141,7 +144,7 @@ def _way_back(folder: RunFolder) -> str:
     return f"There is no good checkpoint beside it; {ANOTHER}"
 
 
-def require_same_run(start: Start, config: dict[str, Any], corpus_class: type[Corpus]) -> None:
+def require_same_run(start: Start, config: dict[str, Any], corpus: Corpus) -> None:
     """Refuse, by name, every changed option that would turn the rest of the run into a different run."""
     # Both configs are completed with today's defaults. So an option that is newer than the run must keep its default.
     defaults = storage.flatten(json.loads(json.dumps(asdict(OptimSettings()))), "model.optim.")
@@ -151,9 +154,11 @@ def require_same_run(start: Start, config: dict[str, Any], corpus_class: type[Co
     if config["trainer"]["precision"] and not before["trainer.precision"]:  # a flag may name what the default chose
         before["trainer.precision"] = start.run["precision"]
 
-    free = (*FREE, *(f"data.{name}" for name in corpus_class.FREE_ON_RESUME))
+    free = (*FREE, *(f"data.{name}" for name in corpus.FREE_ON_RESUME))
     if start.is_branch:
         free += FREE_IN_A_BRANCH
+        if corpus.sources():  # `Corpus.branch` compares the settings that shape running text
+            free += ("data",)
     before, now = dict.fromkeys(now, "unset") | before, dict.fromkeys(before, "unset") | now
     changed = [name for name in now if before[name] != now[name] and not _is_among(name, free)]
     changed = [name for name in changed if name.endswith("class_path")] or changed  # another class has other options
