@@ -76,6 +76,8 @@ def test_an_edit_changes_the_digests_of_just_what_uses_it(own, monkeypatch):
     assert changed_by(PACKAGE / "models/layers.py") == models("gpt", "hybrid")
     assert changed_by(PACKAGE / "objectives/next_token.py") == {(name, "code/objective") for name in CONFIGS}
     assert changed_by(PACKAGE / "data/text/order.py") == {(name, "code/corpus") for name in CONFIGS}
+    assert changed_by(PACKAGE / "models/hybrid/attention.py") == models("hybrid")
+    assert changed_by(PACKAGE / "models/gclm.py") == models("gclm", "own")  # this Hybrid has no gclm mixer
     assert changed_by(own / "mixing.py") == models("hybrid")
     for name in ("net.py", "late.py", "parts/constants.py", "option.py"):
         assert changed_by(own / name) == models("own"), name
