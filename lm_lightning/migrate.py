@@ -129,6 +129,9 @@ def _regroup(optimizer: Stored, weights: Stored) -> None:
     optimizer["param_groups"] = [
         groups.get(name, groups["vector"]) | {"name": name, "params": indices} for name, indices in regrouped.items()
     ]
+    for group in optimizer["param_groups"]:
+        if "transposed" in group:
+            group["transposed"] = [False] * len(group["params"])
 
 
 def _group_of(name: str, ndim: int) -> str:

@@ -84,7 +84,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
         copies = {key: dict(checkpoint[key]) for key in WEIGHTS if key in checkpoint}
         for weights in copies.values():  # the last copy is the model's own, so its frozen tensors are the ones kept
             base = {name: weights.pop(name) for name in frozen}
-        digest = _digest(base)
+        digest = digest_of_weights(base)
         if not (base_path := _base_file(Path(path), digest)).exists():
             with replacing(base_path) as file:
                 torch.save({"digest": digest, "weights": base}, file)
@@ -93,7 +93,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
         torch.save(checkpoint, file)
 
 
-def _digest(weights: dict[str, torch.Tensor]) -> str:
+def digest_of_weights(weights: dict[str, torch.Tensor]) -> str:
     def of(name: str) -> bytes:
         tensor = weights[name].detach().cpu().contiguous()
         digest = hashlib.sha256(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())

@@ -110,7 +110,7 @@ class Distillation(Objective):
 
     @cached_property
     def _digest(self) -> str:
-        return storage._digest(self.teacher.state_dict())
+        return storage.digest_of_weights(self.teacher.state_dict())
 
     @cached_property
     def teacher(self) -> LanguageModel:
