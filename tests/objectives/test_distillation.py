@@ -8,9 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from benchmarks import distillation as benchmark
 from lm_lightning import UserError, checkpoint, load
 from lm_lightning.cli import building, options
 from lm_lightning.models import GPT
@@ -122,33 +121,11 @@ def test_a_compiled_step_stays_compiled_and_has_the_same_gradient(tmp_path, monk
     assert student.acceleration.is_compiled
 
 
-class PeakMemory(TorchDispatchMode):
-    """The most bytes at once in tensors that operations have made."""
-
-    def __init__(self, existing):
-        self.existing, self.live, self.peak = {each.untyped_storage().data_ptr() for each in existing}, {}, 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        output = operation(*args, **kwargs or {})
-        for storage in (each.untyped_storage() for each in tree_leaves(output) if isinstance(each, torch.Tensor)):
-            if storage.data_ptr() not in self.existing:
-                self.live.setdefault(storage.data_ptr(), storage)
-        self.live = {at: each for at, each in self.live.items() if torch._C._storage_Use_Count(each._cdata) > 1}
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live.values()))
-        return output
-
-
-def test_memory_beyond_the_weights_and_their_gradients_does_not_grow_with_the_vocabulary(tmp_path, monkeypatch):
-    monkeypatch.setitem(fused.CHUNK_ELEMENTS, "cpu", 4 * 2**16)
-    batch, peaks = {"inputs": INPUTS.repeat(4, 1), "targets": INPUTS.repeat(4, 1)}, []
-    for vocab_size in (2**10, 2**14):
-        student = lively("GPT", vocab_size=vocab_size, layers=1)
-        objective = taught_by(student, tmp_path)
-        hidden = student.states(batch).detach().requires_grad_()
-        with PeakMemory([*student.parameters(), *objective.teacher.parameters()]) as memory:
-            objective(student, batch, hidden).total.backward()
-        peaks.append(memory.peak - student.head.weight.grad.nbytes)
-    assert 4 * 2**16 < peaks[1] < 1.1 * peaks[0]
+def test_memory_beyond_the_weights_and_their_gradients_does_not_grow_with_the_vocabulary(monkeypatch):
+    monkeypatch.setitem(fused.CHUNK_ELEMENTS, "cpu", 2**19)
+    small, large = (benchmark.measure(vocab_size, tokens=256, width=32) for vocab_size in (2**10, 2**13))
+    assert large["chunked"][0] < 1.05 * small["chunked"][0]
+    assert large["whole"][0] > 7 * small["whole"][0]
 
 
 def test_the_teachers_forward_pass_counts_as_flops(tmp_path):
