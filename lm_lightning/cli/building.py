@@ -97,6 +97,8 @@ class ModelBuilder:
     def _inherit_architecture(self) -> None:
         """Replace the config's sizes with the origin's. Sizes that were given as flags stay."""
         arguments, saved, flags = self.arguments, self.stored["settings"], self.config.command_line.flags
+        if self.is_resumed:  # building a model can change its settings, so take them as the run's config has them
+            saved = self.origin[storage.RUN]["config"]["model"].get("init_args", {})
         require(
             self.stored["class_path"] in map(class_path, self.cls.__mro__),
             f"{self.init_from} holds a {self.stored['class_path']}, and the config a {class_path(self.cls)}",

@@ -10,6 +10,7 @@ from typing import Any, Self, cast
 
 import lightning as L
 import torch
+from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -38,7 +39,7 @@ from lm_lightning.optim.settings import OptimSettings
 from lm_lightning.step import accounting, packing, scoring
 from lm_lightning.step.acceleration import Acceleration
 from lm_lightning.step.lora import TRAINED_TOKENS, Adapters, LoraSettings, Parts
-from lm_lightning.step.weights import check_ties, class_path, require_fit, require_trusted
+from lm_lightning.step.weights import check_ties, class_path, read_any_checkpoint, require_fit, require_trusted
 from lm_lightning.tokenization import Tokenizer, tokenizer_from_state
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,11 @@ class Objective:
 
     def check(self, model: "LanguageModel") -> None:
         """Refuse a model that this objective cannot train. `fit` calls this before any long work."""
+        require(
+            not model.corpus_layout.has_pairs,
+            "this corpus holds preference pairs, which this objective would not compare: "
+            "add --objective DPO, as configs/dpo.yaml does",
+        )
 
     def flops_per_token(self, model: "LanguageModel", seq_len: int) -> float:
         """The FLOPs that the objective adds to the model's own, such as a frozen model's `forward_flops`."""
@@ -260,7 +266,10 @@ class LanguageModel(L.LightningModule):
         return output if isinstance(output, Features) else Features(output)
 
     def states(self, batch: Batch) -> Tensor:
-        """The (batch, time, width) hidden states of a batch, whose packed documents are kept apart."""
+        """The (batch, time, width) hidden states of a batch, whose packed documents are kept apart.
+
+        The package calls this and `costs` through the class, because a subclass may have attributes of these names.
+        """
         return self.features(batch["inputs"], **packed(batch.get("documents"))).hidden
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -315,12 +324,17 @@ class LanguageModel(L.LightningModule):
     def training_loss(self, batch: Batch) -> Loss:
         """The objective's loss, with the architecture's auxiliary losses added."""
         features = self.features(batch["inputs"], **packed(batch.get("documents")))
-        total, count, nats, means = self.objective(self, batch, features.hidden).checked(batch)
+        total, count, nats, means = self._objective_loss(batch, features.hidden)
         means = {**means, **features.stats}
         for name, (weight, mean) in (features.losses | self.extra_losses(features.hidden, batch["targets"])).items():
             total = total + weight * count * mean
             means[name] = mean
         return Loss(total, count, nats, means)
+
+    def _objective_loss(self, batch: Batch, hidden: Tensor) -> Loss:
+        loss = self.objective(self, batch, hidden)
+        require(isinstance(loss, Loss), "an objective must return a Loss(total, count, nats): see docs/objectives.md")
+        return loss.checked(batch)
 
     def has_linear_head(self) -> bool:
         """Whether `logits` is only the matmul, scale and cap that the fused loss computes."""
@@ -412,7 +426,7 @@ class LanguageModel(L.LightningModule):
 
     def accelerate(self) -> None:
         """Apply the options `compile` and `activation_checkpointing`."""
-        self.acceleration.apply(self.blocks, self.costs())
+        self.acceleration.apply(self.blocks, LanguageModel.costs(self))
 
     def adapt(self, stored: dict[str, Tensor] | None = None) -> None:
         """Add the adapters that `lora` asks for, once. With `stored` weights, give the adapters their shapes."""
@@ -453,8 +467,9 @@ class LanguageModel(L.LightningModule):
                 optimizer.dtype = torch.bfloat16
             optimizer.in_shares = self.trainer.world_size > 1
         # On resume, the optimiser's options come from `optim`, so that a branch can change them.
+        kept = ("params", "lr", "transposed")
         for saved, group in zip(self._saved_groups, optimizer.param_groups, strict=False):
-            saved.update((name, value) for name, value in group.items() if name not in ("params", "lr"))
+            saved.update((name, value) for name, value in group.items() if name not in kept)
         return optimizer
 
     def configure_optimizers(self) -> Any:
@@ -606,7 +621,7 @@ class LanguageModel(L.LightningModule):
             sources = self.corpus_layout.source_names
             self._scores[dataloader_idx] = TextMetrics(sources).to(sum_device(self.device))
         batch = as_batch(batch)
-        loss = self.objective(self, batch, self.states(batch)).checked(batch)
+        loss = self._objective_loss(batch, LanguageModel.states(self, batch))
         self._scores[dataloader_idx].update(loss.nats, batch, loss.means, loss.count)
 
     def on_validation_epoch_end(self) -> None:
@@ -640,7 +655,7 @@ class LanguageModel(L.LightningModule):
         """For ids alone, return the logits. For a batch with targets, return each target's nats (0 if not scored)."""
         batch = as_batch(batch, needs_targets=False)
         if "targets" in batch:
-            return self.score(self.states(batch), batch["targets"]).nats
+            return self.score(LanguageModel.states(self, batch), batch["targets"]).nats
         return self(batch["inputs"], **packed(batch.get("documents")))
 
     # Checkpoints
@@ -706,16 +721,20 @@ class LanguageModel(L.LightningModule):
             self._saved_groups = checkpoint["optimizer_states"][0]["param_groups"]
 
     @classmethod
-    def load_from_checkpoint(
-        cls: Any, checkpoint_path: Any, map_location: Any = None, *args: Any, **changes: Any
-    ) -> Any:
-        """Like Lightning's, but through `from_settings`, which needs no download. The default device is the CPU."""
-        is_local = isinstance(checkpoint_path, str | Path) and "://" not in str(checkpoint_path)
-        if args or "hparams_file" in changes or not is_local:
-            return super().load_from_checkpoint(checkpoint_path, map_location, *args, **changes)
-        changes.pop("weights_only", None)
-        strict = changes.pop("strict", None)
-        checkpoint = storage.read_checkpoint(checkpoint_path)
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: str | Path | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **changes: Any,
+    ) -> Self:
+        """Like Lightning's, but through `from_stored`, which runs no code and downloads nothing. It is on the CPU."""
+        if hparams_file:
+            load_hparams = load_hparams_from_tags_csv if str(hparams_file).endswith(".csv") else load_hparams_from_yaml
+            changes = load_hparams(hparams_file) | changes
+        checkpoint = read_any_checkpoint(checkpoint_path)
         model = cls.from_stored(checkpoint[storage.KEY]["settings"] | changes, trusted=cls.named_classes(changes))
         if strict is False:
             model.load_state_dict(checkpoint["state_dict"], strict=False)

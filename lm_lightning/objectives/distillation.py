@@ -49,7 +49,7 @@ class Distillation(Objective):
 
     def __call__(self, model: LanguageModel, batch: Batch, hidden: Tensor) -> Loss:
         with torch.no_grad():
-            teacher_hidden = self.teacher.states(batch)
+            teacher_hidden = LanguageModel.states(self.teacher, batch)
         return self._loss(model, hidden, teacher_hidden, batch["targets"])
 
     @torch.compiler.disable  # the number of scored positions varies

@@ -2,12 +2,17 @@
 
 import importlib
 import logging
+import shutil
 from collections.abc import Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, Any
 
+import fsspec
 import torch
 from torch import Tensor, nn
 
+from lm_lightning import storage
 from lm_lightning.errors import UserError, require
 from lm_lightning.tokenization import Tokenizer
 
@@ -29,6 +34,19 @@ def import_class(path: str) -> Any:
         return getattr(importlib.import_module(module or MODELS), name)
     except (ImportError, AttributeError, TypeError) as error:
         raise UserError(f"cannot import {path} ({error}): run from its folder, or set PYTHONPATH") from error
+
+
+def read_any_checkpoint(source: str | Path | IO[bytes]) -> dict[str, Any]:
+    """Like `storage.read_checkpoint`, for an open file or a URL too."""
+    if not isinstance(source, str | Path):
+        with TemporaryDirectory() as folder:
+            with Path(folder, "copy.ckpt").open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+            return storage.read_checkpoint(copy.name, mapped=False)
+    if "://" in str(source):
+        with fsspec.open(source) as file:
+            return read_any_checkpoint(file)
+    return storage.read_checkpoint(source)
 
 
 def require_trusted(stored: Iterable[str], named: Iterable[str]) -> None:

@@ -81,7 +81,7 @@ def test_a_teacher_equal_to_the_student_has_nothing_to_teach(tmp_path, name):
 
 def test_a_one_hot_teacher_gives_the_cross_entropy(tmp_path):
     student, objective = lively("GCLM"), taught_by(lively("GPT"), tmp_path, alpha=1)
-    objective.teacher.states = lambda batch: F.one_hot(batch["targets"].clamp(min=0), 257).log()
+    objective.teacher.hidden = lambda ids, cache: F.one_hot(TARGETS.clamp(min=0), 257).log()
     objective.teacher.logits = lambda hidden: hidden
     found, wanted = (each(student, BATCH, student.states(BATCH)).total for each in (objective, Objective()))
     assert_close(found, wanted)

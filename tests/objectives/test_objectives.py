@@ -138,6 +138,25 @@ def test_a_loss_of_the_wrong_form_is_refused(change, message):
         applied_gradients(model, 4)
 
 
+def test_an_objective_that_returns_a_tensor_is_told_what_to_return():
+    class Bare(Objective):
+        def __call__(self, model, batch, hidden):
+            return hidden.sum()
+
+    model = lively("GPT")
+    model.objective = Bare()
+    with pytest.raises(UserError, match="must return a Loss"):
+        applied_gradients(model, 4)
+
+
+def test_a_model_may_have_attributes_named_states_and_costs():
+    model = lively("GPT")
+    model.states = model.costs = 8
+    applied_gradients(model, 4)
+    trainer().validate(model, torch.utils.data.DataLoader([(INPUTS, TARGETS)], None), verbose=False)
+    assert model.results["val/loss"] == pytest.approx(F.cross_entropy(model(INPUTS).mT, TARGETS).item(), rel=1e-5)
+
+
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory, story):
     folder = tmp_path_factory.mktemp("objective") / "run"
@@ -172,8 +191,8 @@ def test_the_objective_names_the_metric_that_chooses_the_best_checkpoint(tmp_pat
         run(*tiny(tmp_path / "unknown", story, "--objective", "tests.objectives.own.Unknown", steps=1))
 
 
-def test_validate_reports_the_objectives_means_if_it_is_named(tmp_path, whole):
-    run("validate", "--ckpt_path", whole, *OWN[:4], "--output", tmp_path / "scores.json")
+def test_validate_reports_the_objectives_means_with_the_runs_config(tmp_path, whole):
+    run("validate", "--ckpt_path", whole, "--config", whole / "config.yaml", "--output", tmp_path / "scores.json")
     scores = json.loads((tmp_path / "scores.json").read_text())
     assert scores["val/likelihood"] == pytest.approx(result(whole)["val/likelihood"])
 
