@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from lm_lightning.batch import Batch, as_batch
 from lm_lightning.models import LanguageModel
-from lm_lightning.optim.gradients import local
+from lm_lightning.optim.gradients import local, whole
 from lm_lightning.training.replay import leaving_no_trace, outside_a_step, watching
 
 HUGE_GROWTH = 100  # a layer that multiplies the activations' RMS by this much has gone wrong, whatever follows it
@@ -21,7 +22,10 @@ def find_culprit(model: LanguageModel, batches: list[Any], *, has_blown_up: bool
     """A sentence that names the first layer that goes wrong, or "" if none does. Call it on all ranks."""
     try:
         batches = [as_batch(batch) for batch in batches]
-        findings = [_bad_weight(model), *(_not_finite(model, batch) for batch in batches)]
+        model.zero_grad()
+        findings = [_bad_weight(model)]
+        for batch in batches:
+            findings += _not_finite(model, batch)
         if has_blown_up and batches:
             findings.append(_growth(model, batches[0]))
     except Exception as error:  # such as running out of memory, which must not hide that the run has diverged
@@ -29,7 +33,8 @@ def find_culprit(model: LanguageModel, batches: list[Any], *, has_blown_up: bool
     by_rank: list[Any] = [findings] * model.trainer.world_size
     if len(by_rank) > 1:
         dist.all_gather_object(by_rank, findings)
-    return next((finding for by_kind in zip(*by_rank, strict=False) for finding in by_kind if finding), "")
+    in_order = chain.from_iterable(zip(*by_rank, strict=False))  # so any rank's bad output precedes a bad gradient
+    return next(filter(None, in_order), "")
 
 
 def _bad_weight(model: LanguageModel) -> str:
@@ -37,31 +42,43 @@ def _bad_weight(model: LanguageModel) -> str:
     return next((f"The first weight that is not finite is {name}." for name in bad), "")
 
 
-def _not_finite(model: LanguageModel, batch: Batch) -> str:
-    """Look at the outputs in the order of the forward pass, then at the gradients in that of the backward pass."""
-    bad: list[str] = []
-
-    def check(name: str, tensor: Tensor) -> None:
-        if not tensor.isfinite().all():
-            bad.append(name)
-
-    layers = {name: module for name, module in model.named_modules() if name}
-    with torch.set_grad_enabled(not model.is_sharded), outside_a_step(model), watching(layers, check):
-        loss = model.training_loss(batch).total
-    if not loss.isfinite():
-        if bad:
-            return f"The first output that is not finite is that of {bad[0]}."
-        return "Every layer's output is finite, and the loss is not."
-    if model.is_sharded:  # FSDP has no backward pass but that of a step
-        return ""
-
-    bad.clear()
+def _not_finite(model: LanguageModel, batch: Batch) -> list[str]:
+    """What the forward pass shows, and what the backward pass does."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    layers = {name: module for name, module in model.named_modules() if name}
+    outputs: list[str] = []
+    with torch.enable_grad(), outside_a_step(model):
+        with watching(layers, partial(_note_if_bad, outputs)):
+            loss = model.training_loss(batch).total
+        gradients = _bad_gradients(model, loss, trained)
+
+    forward = backward = ""
+    if not loss.isfinite():
+        forward = f"The first output that is not finite is that of {outputs[0] if outputs else 'the loss function'}."
+    if gradients:
+        backward = f"The first gradient that is not finite in the backward pass is that of {gradients[0]}."
+    return [forward, backward]
+
+
+def _bad_gradients(model: LanguageModel, loss: Tensor, weights: dict[str, nn.Parameter]) -> list[str]:
+    """The weights whose gradient is not finite, in the order of the backward pass."""
+    names: list[str] = []
+    if model.is_sharded:  # FSDP fires no hook on a sharded weight, so go from the last weight to the first
+        loss.backward()
+        for name, weight in reversed(weights.items()):
+            if weight.grad is not None:
+                _note_if_bad(names, name, whole(weight.grad))
+        return names
     with ExitStack() as hooks:
-        for name, weight in trained.items():
-            hooks.enter_context(weight.register_hook(partial(check, name)))
-        torch.autograd.grad(loss, list(trained.values()), allow_unused=True)  # unlike `backward`, DDP ignores this
-    return f"The first gradient that is not finite in the backward pass is that of {bad[0]}." if bad else ""
+        for name, weight in weights.items():
+            hooks.enter_context(weight.register_hook(partial(_note_if_bad, names, name)))
+        torch.autograd.grad(loss, list(weights.values()), allow_unused=True)  # unlike `backward`, DDP ignores this
+    return names
+
+
+def _note_if_bad(names: list[str], name: str, tensor: Tensor) -> None:
+    if not tensor.isfinite().all():
+        names.append(name)
 
 
 def _growth(model: LanguageModel, batch: Batch) -> str:
@@ -77,11 +94,11 @@ def _growth(model: LanguageModel, batch: Batch) -> str:
     layers = {name: module for name, module in model.named_modules() if module in blocks or module in embeddings}
     with leaving_no_trace(model), outside_a_step(model):
         with watching(layers, measure):
-            hidden = model.states(batch)
+            hidden = LanguageModel.states(model, batch)
         measure("the last hidden state", hidden)
         measure("the logits", model.logits(hidden[:1, :SCORED_POSITIONS]))
 
     # A healthy layer may well raise a small input to an RMS of 1, so growth counts from there.
     growth = {name: sizes[name] / max(1, before) for name, before in zip(sizes, [1, *sizes.values()], strict=False)}
     name = max(growth, key=lambda name: min(growth[name], HUGE_GROWTH))
-    return f"The activations blow up at {name}: their RMS grows {growth[name]:.3g} times, to {sizes[name]:.3g}."
+    return f"The activations blow up at {name}, to an RMS of {sizes[name]:.3g}."

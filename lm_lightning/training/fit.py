@@ -45,7 +45,7 @@ class Run:
     plan: Plan
     config: dict[str, Any]  # the whole config, in plain values
     start: Start | None  # the checkpoint to resume from
-    precision: str  # the one to record, which a machine that resumes the run may lack
+    precision: str  # the run's own, which is recorded even if this machine cannot use it
     trained_share: float | None  # the share of the validation text that was trained on, if known
     provenance: Provenance
     merged: int = 1  # how many of the config's micro-batches run as one
@@ -78,12 +78,12 @@ class Run:
         memory = hardware.gpu_memory(trainer.strategy.root_device)
         if self.start:
             self.merged = self.start.run["merged"]
-        if memory and self.settings.merge_micro_batches and trainer.world_size == 1:  # only one device can retry
+        if memory and self.settings.merge_micro_batches and trainer.world_size == 1:  # only then can it retry after OOM
             # Larger micro-batches would change the meaning of a count of validation batches.
             counts_batches = isinstance(trainer.limit_val_batches, int) and trainer.limit_val_batches
             if not (self.start or counts_batches):
                 tokens = plan.batch_size * plan.seq_len
-                self.merged = self.model.costs().micro_batches_to_merge(tokens, plan.accumulation, memory)
+                self.merged = LanguageModel.costs(self.model).micro_batches_to_merge(tokens, plan.accumulation, memory)
             if self.merged > 1:
                 plan.merge(self.merged)
                 log.info(f"Using micro-batches of {plan.batch_size}: smaller ones would leave the GPU idle.")
@@ -107,13 +107,13 @@ class Run:
         self.retry = callbacks.OutOfMemoryRetry(self.checkpoints.save if self.saves else None)
         record = {"config": self.config, "global_batch": self.plan.global_batch, "merged": self.merged}
         self.record = RunRecord(record | {"precision": self.precision}, self.start)
-        callbacks_of(trainer)[:] = [
+        in_order = [
             self.signals,
             self.speed,
-            *([callbacks.TimeBudget(settings.max_seconds, self.speed)] if settings.max_seconds else []),
+            callbacks.TimeBudget(settings.max_seconds, self.speed) if settings.max_seconds else None,
             *(callback for callback in callbacks_of(trainer) if not isinstance(callback, Checkpoint)),
-            *([self.samples] if settings.sample_tokens else []),
-            *([callbacks.LayerStats(settings.layer_stats)] if settings.layer_stats else []),
+            self.samples if settings.sample_tokens else None,
+            callbacks.LayerStats(settings.layer_stats) if settings.layer_stats else None,
             StayStopped(),
             callbacks.KeepFrozenWeights(),
             callbacks.ClosingValidation(),
@@ -123,8 +123,9 @@ class Run:
             self.provenance,
             self.retry,
             *trainer.checkpoint_callbacks,
-            *([self.checkpoints] if self.saves else []),
+            self.checkpoints if self.saves else None,
         ]
+        callbacks_of(trainer)[:] = [callback for callback in in_order if callback is not None]
 
     def _open(self) -> None:
         """Prepare the folder and the loggers, and print the header."""

@@ -31,15 +31,15 @@ class Followed(SystemExit):
 
 def largest(trainer: L.Trainer, *values: float) -> list[float]:
     """For each value, the largest that any rank has."""
-    return _reduce(trainer, values, "MAX")
+    return _reduce(trainer, values, dist.ReduceOp.MAX)
 
 
 def summed(trainer: L.Trainer, *values: float) -> list[float]:
     """For each value, its sum over the ranks."""
-    return _reduce(trainer, values, "SUM")
+    return _reduce(trainer, values, dist.ReduceOp.SUM)
 
 
-def _reduce(trainer: L.Trainer, values: tuple[float, ...], operation: str) -> list[float]:
+def _reduce(trainer: L.Trainer, values: tuple[float, ...], operation: dist.ReduceOp.RedOpType) -> list[float]:
     """The ranks talk over Gloo, so that they never wait for a GPU."""
     if trainer.world_size == 1:
         return list(values)
@@ -48,7 +48,7 @@ def _reduce(trainer: L.Trainer, values: tuple[float, ...], operation: str) -> li
         with explained(problem, RuntimeError):
             _groups[trainer] = dist.new_group(backend="gloo")
     tensor = torch.tensor(values, dtype=torch.float64)
-    dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), _groups[trainer])
+    dist.all_reduce(tensor, operation, _groups[trainer])
     return tensor.tolist()
 
 

@@ -86,6 +86,17 @@ class NotFinite(L.Callback):
             model.blocks[0].up.weight.register_hook(poison)
 
 
+class SteepLayer(L.Callback):
+    """On one rank, gives a layer a finite output whose slope is infinite."""
+
+    def __init__(self, name: str, rank: int = 0):
+        self.name, self.rank = name, rank
+
+    def on_train_start(self, trainer, model):
+        if trainer.global_rank == self.rank:
+            model.get_submodule(self.name).register_forward_hook(lambda layer, _, x: x + (0 * x).sqrt())
+
+
 class HugeLoss(L.Callback):
     """Magnifies the logits in steps first to last, counted from 1."""
 

@@ -117,5 +117,13 @@ def test_a_loss_that_blows_up_names_the_first_layer_that_does():
                 for weight in (model.blocks[1].up.weight, model.blocks[2].up.weight, model.norm.weight):
                     weight.data *= 1e5
 
-    with pytest.raises(UserError, match=r"training loss is .* blow up at blocks\.1: their RMS grows"):
+    with pytest.raises(UserError, match=r"training loss is .* blow up at blocks\.1, to an RMS of"):
         fit(tiny_model("GCLM", layers=3), StopOnDivergence(), Magnify())
+
+
+@pytest.mark.parametrize("overlay", ["ddp", "fsdp"])
+def test_a_fault_on_another_rank_is_named(tmp_path, story, overlay):
+    extra = ["--config", f"configs/trainer/{overlay}.yaml", "--max_skipped_steps", 2]
+    job = Job(tiny(tmp_path / "run", story, *extra, *plant("SteepLayer", name="blocks.1.up", rank=1)), 2)
+    assert job.wait() == [1, 1]
+    assert "backward pass is that of blocks.1.up." in (tmp_path / "run/diverged.txt").read_text(), job.output

@@ -281,6 +281,12 @@ def test_an_extended_run_says_its_new_rate_and_has_no_result_until_it_ends(tmp_p
     assert result(tmp_path)["step"] == 12 and "learning rate" not in caplog.text
 
 
+def test_an_extended_run_whose_rate_stays_says_nothing_of_it(tmp_path, story, caplog):
+    for steps in (2, 4):
+        run(*tiny(tmp_path, story, steps=steps))
+    assert column(tmp_path, "lr")[1] == column(tmp_path, "lr")[2] and "learning rate" not in caplog.text
+
+
 def test_a_run_that_max_time_stopped_stays_stopped(tmp_path, story, capsys):
     for _ in range(2):
         run(*tiny(tmp_path, story, "--trainer.max_time", "00:00:00:00"))

@@ -102,6 +102,6 @@ def _output_rms(model: LanguageModel, batches: list[Batch]) -> list[float]:
 
     with leaving_no_trace(model), outside_a_step(model), watching(blocks, add):
         for batch in batches:
-            model.states(batch)
+            LanguageModel.states(model, batch)
     sums = zip(summed(model.trainer, *squares.values()), summed(model.trainer, *counts.values()), strict=True)
     return [math.sqrt(total / count) if count else math.nan for total, count in sums]

@@ -1,8 +1,11 @@
 """Questions that several callbacks ask about where Lightning's loop stands."""
 
+from typing import cast
+
 import lightning as L
 from lightning.pytorch.callbacks import ProgressBar, Timer
 
+from lm_lightning import batch
 from lm_lightning.data import Corpus
 
 
@@ -12,9 +15,8 @@ def callbacks_of(trainer: L.Trainer) -> list[L.Callback]:
 
 
 def corpus_of(trainer: L.Trainer) -> Corpus | None:
-    """The trainer's corpus, or None if it reads plain loaders or another data module."""
-    data = trainer.datamodule  # type: ignore[attr-defined]
-    return data if isinstance(data, Corpus) else None
+    """`batch.corpus_of` with the whole type, which that module may not import."""
+    return cast(Corpus | None, batch.corpus_of(trainer))
 
 
 def step_has_ended(trainer: L.Trainer, batch_idx: int) -> bool:
@@ -29,7 +31,7 @@ def is_ending(trainer: L.Trainer) -> bool:
 
 
 def is_logged(trainer: L.Trainer, if_never: int = 0) -> bool:
-    """Whether the step that has just ended gets a row in the logs. `if_never` stands in for an interval of 0."""
+    """Whether the step that has just ended gets a row in the logs. `if_never` is the interval if logging is off."""
     every = trainer.log_every_n_steps or if_never  # type: ignore[attr-defined]
     return bool(every and trainer.global_step % every == 0) or is_ending(trainer)
 

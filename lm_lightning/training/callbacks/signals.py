@@ -76,7 +76,8 @@ class SafeSignals(L.Callback):
 
     def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, batch: Any, batch_idx: int) -> None:
         self._is_fetching = False
-        signum, failed = largest(trainer, self.signum, False)  # a rank that got no batch answers in `on_exception`
+        # A rank whose data has failed never gets here. It joins this exchange from `on_exception`, and passes True.
+        signum, failed = largest(trainer, self.signum, False)
         self.signum = self.signum or int(signum)
         if failed or (signum and batch_idx % trainer.accumulate_grad_batches == 0):
             self.save(trainer)
@@ -96,8 +97,8 @@ class SafeSignals(L.Callback):
 
     def on_exception(self, trainer: L.Trainer, model: L.LightningModule, error: BaseException) -> None:
         try:
-            is_ours_alone = isinstance(error, UserError) and not isinstance(error, SharedError)
-            if self._is_fetching and trainer.training and is_ours_alone:
+            is_this_ranks_alone = isinstance(error, UserError) and not isinstance(error, SharedError)
+            if self._is_fetching and trainer.training and is_this_ranks_alone:
                 self.signum = int(largest(trainer, self.signum, True)[0])
                 self.save(trainer)
                 self.data_failed = True

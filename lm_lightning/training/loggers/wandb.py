@@ -127,7 +127,7 @@ class WandbLogger(RunLogger):
 
         Training can stop between a step and its validation. So step N has two rows: 2N, and 2N + 1 for its scores.
         """
-        index = 2 * step + is_score
+        index = 2 * step + 1 if is_score else 2 * step
         self._counts_tokens |= X_AXIS in values
         if index > self._index:
             self.save()

@@ -1,1 +1,1 @@
-"""A run on disk and on paper: its options, its plan, its folder, and the checkpoint that it resumes from."""
+"""A run's options, its plan, its folder, the checkpoint that it resumes from, and the record of its code."""

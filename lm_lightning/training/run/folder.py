@@ -22,7 +22,7 @@ ANOTHER = "to start a new run, pass another --run_dir"
 def collect_results(
     metrics: dict[str, float], prefix: str, report: dict[str, Any], trained_share: float | None
 ) -> dict[str, Any]:
-    """A model's metrics with the facts that qualify its score. Those move here from the corpus's `report`."""
+    """A model's metrics, without those by position or layer. Two facts about the split are popped from `report`."""
     results: dict[str, Any] = {
         name: value for name, value in metrics.items() if "/position/" not in name and not name.startswith("layers/")
     }
@@ -109,7 +109,7 @@ class RunFolder:
             require(not path.exists(), f"{path} exists, and there is no last.ckpt to resume from; {ANOTHER}")
 
     def keep_newest(self, keep: int) -> None:
-        """Delete all but the newest `keep` numbered checkpoints. With 0, none is written and none is deleted."""
+        """Delete all but the newest `keep` numbered checkpoints. With 0, which turns them off, delete none."""
         found = {path.stem.removeprefix("step-"): path for path in self.checkpoints.glob("step-*.ckpt")}
         for step in sorted(filter(str.isdecimal, found), key=int)[:-keep]:
             found[step].unlink()

@@ -24,13 +24,18 @@ class Provenance(L.Callback):
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.current = source_digests(config) | _versions() | _commit(config)
-        self.earlier: dict[int, dict[str, Any]] = {}
+        self.earlier: dict[int, dict[str, Any]] = {}  # the history in the checkpoint that the run resumes from
         self.first_step = 0
 
+    @property
+    def previous(self) -> dict[str, Any]:
+        return self.earlier[max(self.earlier)] if self.earlier else {}
+
     def history(self, step: int) -> dict[int, dict[str, Any]]:
-        """The code up to `step`, by the step at which it took over. Today's counts once it has taken a step."""
-        is_new = not self.earlier or self.earlier[max(self.earlier)] != self.current
-        return self.earlier | {self.first_step: self.current} if is_new and step > self.first_step else self.earlier
+        """Each record, under the step from which it holds. The current code counts only once it has taken a step."""
+        if step == self.first_step or self.current == self.previous:
+            return self.earlier
+        return self.earlier | {self.first_step: self.current}
 
     def results(self, step: int) -> dict[str, Any]:
         """For result.json. A value that changed during the run reads "OLD then NEW", and so equals neither."""
@@ -46,8 +51,8 @@ class Provenance(L.Callback):
 
     def on_load_checkpoint(self, trainer: L.Trainer, model: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         self.first_step = step = checkpoint["global_step"]
-        self.earlier = checkpoint[RUN].get("code", {0: {}})
-        before, now = self.earlier[max(self.earlier)] if self.earlier else {}, self.current
+        self.earlier = checkpoint[RUN].get("code", {0: {}})  # with no record, the code so far is unknown
+        before, now = self.previous, self.current
         edits = [f"{key} was {before[key]} and is {now[key]}" for key in SECTIONS if before and before[key] != now[key]]
         if edits and trainer.is_global_zero:
             log.warning(f"The source has changed since step {step:,} ({', '.join(edits)}): further steps mix the two.")
@@ -71,6 +76,7 @@ def _commit(config: dict[str, Any]) -> dict[str, Any]:
         return subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout.decode(errors="replace")
 
     try:
-        return {"git/commit": git("rev-parse", "HEAD").strip(), "git/dirty": bool(git("status", "-suno"))}
+        commit, changes = git("rev-parse", "HEAD"), git("status", "--porcelain", "--untracked-files=no")
     except (OSError, subprocess.CalledProcessError):  # there is no git, or no repository
         return {"git/commit": None, "git/dirty": None}
+    return {"git/commit": commit.strip(), "git/dirty": bool(changes)}

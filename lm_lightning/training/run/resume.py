@@ -48,8 +48,9 @@ class RunRecord(L.Callback):
     """Stores what `fit` needs in every checkpoint, and says where a resumed run departs from its original plan."""
 
     def __init__(self, record: dict[str, Any], start: Start | None) -> None:
+        """`record` holds the config, the global batch, the precision and the number of merged micro-batches."""
         self.start = start
-        self.planned_lr: float | None = None
+        self.planned_lr: float | None = None  # the first group's next rate, by the checkpoint's schedule
         if start:
             self.record = record | {"lineage": start.run["lineage"], "named": start.named}
         else:  # all checkpoints that descend from one fresh start share a lineage
@@ -57,10 +58,8 @@ class RunRecord(L.Callback):
 
     def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
         step, used = (self.start.step, self.start.run["hardware"]) if self.start else (0, [])
-        require(
-            largest(trainer, step, -step) == [step, -step],
-            "the ranks found different checkpoints: all nodes must share the run folder",
-        )
+        ranks_agree = largest(trainer, step, -step) == [step, -step]  # the largest step is also the smallest
+        require(ranks_agree, "the ranks found different checkpoints: all nodes must share the run folder")
         self.record["hardware"] = sorted({*used, hardware.device_name(trainer.strategy.root_device)})
 
     def on_save_checkpoint(self, trainer: L.Trainer, model: LanguageModel, checkpoint: dict[str, Any]) -> None:
@@ -81,10 +80,12 @@ class RunRecord(L.Callback):
         optimizer, last_lr = trainer.optimizers[0], model.totals.latest.get("lr")
         if self.planned_lr is None or last_lr is None or not trainer.is_global_zero:
             return
-        if not math.isclose(self.planned_lr, optimizer.param_groups[0]["lr"], rel_tol=0.1):
+        is_as_planned = math.isclose(self.planned_lr, optimizer.param_groups[0]["lr"], rel_tol=0.1)
+        lr = model.current_lr(optimizer)
+        if not is_as_planned and not math.isclose(last_lr, lr, rel_tol=0.1):
             log.warning(
                 f"The schedule follows the new budget and options, so the learning rate goes from {last_lr:.2e} to "
-                f"{model.current_lr(optimizer):.2e}. A branch can choose another --model.optim.lr."
+                f"{lr:.2e}. A branch can choose another --model.optim.lr."
             )
 
 
@@ -117,6 +118,7 @@ def find_start(folder: RunFolder, ckpt_path: str | None) -> Start | None:
 
 
 def _named_start(folder: RunFolder, path: Path) -> Start:
+    """The start for `--ckpt_path`: a rewind if the checkpoint is in this folder, and otherwise a branch."""
     try:
         last = _read(folder.last)
     except UserError:
@@ -138,6 +140,7 @@ def _named_start(folder: RunFolder, path: Path) -> Start:
 
 
 def _way_back(folder: RunFolder) -> str:
+    """Advice for a run whose last.ckpt is missing or damaged."""
     if saved := folder.steps_saved():
         path = max(saved, key=saved.__getitem__)
         return f"The newest good checkpoint is at step {saved[path]}: add --ckpt_path {path}"
