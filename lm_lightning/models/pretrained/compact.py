@@ -4,8 +4,8 @@ On a CPU, masked attention computes every score in a window, even those that the
 that work in three ways:
 
 1. The rows of the batch are joined into one row, and their padding is left out.
-2. If all documents open with the same tokens, such as a system prompt, only the first document keeps them.
-   The other documents attend to that copy.
+2. If a document opens with the same tokens as the one before it, it leaves them out and attends to the earlier copy.
+   So a system prompt is computed once, and so is the prompt of a preference pair.
 3. Attention runs on one block of queries at a time, and reads only the keys that this block may see.
 
 Each document gets the same hidden states as it would get alone.
@@ -27,7 +27,7 @@ NAME = "sdpa_by_document"
 
 @dataclass
 class Layout:
-    ids: Tensor  # (1, tokens): the first document, then each other one without the shared opening
+    ids: Tensor  # (1, tokens): each document, without the opening that it shares with the one before it
     positions: Tensor  # (1, tokens)
     origins: Tensor  # (batch, time): where in that row each state of the packed batch is found
     blocks: list[Block]
@@ -37,25 +37,28 @@ class Layout:
         flat, positions = ids.flatten(), token_positions(ids, None, documents).flatten()
         is_real = documents.flatten() != PADDING
         is_real[0] = True  # even a batch of nothing but padding needs a row
-        is_start = (positions == 0) & is_real
-        starts = is_start.nonzero()[:, 0]
-        number = is_start.cumsum(0) - 1  # of each token's document
-        shortest = int(number[is_real].bincount().min())
+        lengths = ((positions == 0) & is_real).cumsum(0)[is_real].bincount()[1:]  # of each document
 
-        # Count the opening tokens that all documents share. Each document keeps at least one token of its own.
-        openings = flat[starts[:, None] + torch.arange(shortest - 1)]
-        shared = int((openings == openings[0]).all(0).cumprod(0).sum())
-        is_kept = is_real & ((number == 0) | (positions >= shared))
-        origins = torch.where(is_kept, is_kept.cumsum(0) - 1, positions * is_real)
+        is_kept, origins = torch.zeros_like(is_real), torch.zeros_like(flat)
+        paths = []  # for each document, the places of all its tokens in the new row
+        size, previous = 0, flat[:0]
+        for tokens in is_real.nonzero()[:, 0].split(lengths.tolist()):
+            most = min(len(tokens), len(previous))
+            shared = int((flat[tokens[:most]] == flat[previous[:most]]).cumprod(0).sum())
+            own = torch.arange(size, size + len(tokens) - shared)
+            paths.append(torch.cat([origins[previous[:shared]], own]))
+            origins[tokens], is_kept[tokens[shared:]] = paths[-1], True
+            size, previous = size + len(own), tokens
 
-        # oneDNN generates code for each new shape, so the row is padded to whole tiles.
-        spare = (0, -int(is_kept.sum()) % TILE)
-        number = F.pad(number[is_kept], spare, value=PADDING)
-        places = torch.arange(len(number))
+        # A token is visible up to the last token of the last document that has it. Padding sees only itself.
+        spare = (0, -size % TILE)  # oneDNN generates code for each new shape, so the row is padded to whole tiles
+        places = torch.arange(size + spare[1])
+        last_reader = places.clone()
+        for path in paths:
+            last_reader[path] = last_reader[path].clamp(min=path[-1])
         blocks = []
         for queries in places.split(BLOCK):
-            is_visible = (number[queries, None] == number) | (places < shared)
-            blocks.append(masked_block(is_visible & (places <= queries[:, None]), dtype))
+            blocks.append(masked_block((places <= queries[:, None]) & (queries[:, None] <= last_reader), dtype))
         row, row_positions = F.pad(flat[is_kept], spare), F.pad(positions[is_kept], spare)
         return cls(row[None], row_positions[None], origins.view_as(ids), blocks)
 
