@@ -3,6 +3,7 @@
 from lm_lightning.data.background import SourceUnavailable
 from lm_lightning.data.base import Corpus
 from lm_lightning.data.chat.corpus import Chat
+from lm_lightning.data.chat.pairs import Pairs
 from lm_lightning.data.corpora import FineWeb, LocalText, MixedStream
 from lm_lightning.data.probes import Probe, Recall, SelectiveCopy, StateTracking
 from lm_lightning.data.sources.source import Source
@@ -16,6 +17,7 @@ __all__ = [
     "LocalText",
     "MixedStream",
     "NumberedWindows",
+    "Pairs",
     "Probe",
     "Recall",
     "SelectiveCopy",

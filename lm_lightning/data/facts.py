@@ -76,7 +76,7 @@ def _source_details(source: Facts) -> Iterator[str]:
 
 
 def _chat_lines(name: str, chats: Facts) -> Iterator[str]:
-    yield f"{name}, {_chat_size(chats['train'])}"
+    yield f"{name}, {_chat_size(chats['train'], chats['unit'])}"
     windows = counted(chats["windows"], "window")
     if chats["packed"]:
         windows += ", packed"
@@ -90,16 +90,16 @@ def _chat_lines(name: str, chats: Facts) -> Iterator[str]:
 
     for split in ("train", "validation", "test"):
         if split != "train" and chats[split]["sequences"]:
-            yield f"held out for {split}: {_chat_size(chats[split])}"
+            yield f"held out for {split}: {_chat_size(chats[split], chats['unit'])}"
         if records := chats[split]["left_out_records"]:
             yield f"left out of {split}: {reasons_left_out(records, chats['several_files'])}"
     yield from _passes(chats)
     if "sample" in chats:
-        yield f"\nThe first conversation. The scored tokens are between [[ and ]]:\n\n{chats['sample']}"
+        yield f"\nThe first {chats['unit']}. The scored tokens are between [[ and ]]:\n\n{chats['sample']}"
 
 
-def _chat_size(split: Facts) -> str:
-    count = counted(split["conversations"], "conversation")
+def _chat_size(split: Facts, unit: str) -> str:
+    count = counted(split["conversations"], unit)
     if split["sequences"] > split["conversations"]:
         count += f" in {split['sequences']:,} sequences"
     return f"{count}, {split['tokens']:,} tokens, {split['scored_tokens']:,} of them scored"

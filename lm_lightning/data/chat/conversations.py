@@ -6,7 +6,7 @@ import json
 import shutil
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from itertools import islice
@@ -21,7 +21,7 @@ from tqdm import tqdm
 from lm_lightning.data.cache import digest
 from lm_lightning.data.chat import dialogues
 from lm_lightning.data.chat.dialogues import Row
-from lm_lightning.data.readers.conversations import Columns, ColumnUse, read_conversations
+from lm_lightning.data.readers.conversations import ColumnUse
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Unfit, message_text
@@ -39,6 +39,14 @@ Records = dict[str, dict[str, list[int]]]
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How a file's rows are read."""
+
+    function: Callable[..., Iterator[Conversation | Unfit]]  # `read_conversations` or `read_pairs`
+    columns: tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
 class Limits:
     seq_len: int
     max_documents: int | None
@@ -48,7 +56,10 @@ class Limits:
 
 @dataclass
 class Tokenised:
-    """One split's sequences, end to end. A conversation is one sequence, unless its template rewrites earlier turns."""
+    """One split's sequences, end to end.
+
+    A conversation is one sequence, unless its template rewrites earlier turns. A preference pair is always two.
+    """
 
     ids: NDArray[np.uint32]
     is_scored: NDArray[np.bool_]
@@ -85,24 +96,24 @@ class Prepared:
     digest: str  # of the training and validation sequences
 
 
-def prepare(files: Collection, columns: Columns, template: ChatTemplate, limits: Limits) -> Prepared:
+def prepare(files: Collection, reading: Reading, template: ChatTemplate, limits: Limits) -> Prepared:
     """Read the result from the cache. If it is missing or damaged, one of the processes that want it builds it."""
     tokens = [template.tokenizer.fingerprint, template.dated_source, template.specials, template.reserved]
-    key = digest(VERSION, files.key, columns, tokens, asdict(limits))
+    key = digest(VERSION, files.key, reading.columns, tokens, asdict(limits))
     with files.cache.locked("chats", key):
         with suppress(OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile):
             return _load(files.cache.path("chats", key))
-        prepared = _build(files, columns, template, limits)
+        prepared = _build(files, reading, template, limits)
         with files.cache.writing("chats", key) as write:
             write(_dump(prepared))
     return prepared
 
 
-def _build(files: Collection, columns: Columns, template: ChatTemplate, limits: Limits) -> Prepared:
+def _build(files: Collection, reading: Reading, template: ChatTemplate, limits: Limits) -> Prepared:
     rows: dict[str, list[Row]] = {split: [] for split in SPLITS}
     left_out, notes, use = {split: _records() for split in SPLITS}, _records(), ColumnUse()
     for split in SPLITS:
-        records = (each for file in files.files[split] for each in _read(files, file, columns, use))
+        records = (each for file in files.files[split] for each in _read(files, file, reading, use))
         for file, number, record in islice(records, limits.max_documents if split == "train" else None):
             if isinstance(record, Unfit):
                 left_out[split][str(record)][file].append(number)
@@ -153,7 +164,7 @@ def _records() -> Records:
 
 
 def _read(
-    files: Collection, file: str, columns: Columns, use: ColumnUse
+    files: Collection, file: str, reading: Reading, use: ColumnUse
 ) -> Iterator[tuple[str, int, Conversation | Unfit]]:
     """Each record of a file, with the file's name and the record's number."""
     with TemporaryDirectory() as folder:
@@ -163,9 +174,8 @@ def _read(
             with files.open(file) as remote, path.open("wb") as local:
                 shutil.copyfileobj(remote, local)
         try:
-            for number, record in enumerate(
-                read_conversations(path, name, columns, files.options.encoding, use=use), 1
-            ):
+            records = reading.function(path, name, reading.columns, files.options.encoding, use=use)
+            for number, record in enumerate(records, 1):
                 yield name, number, record
         except UserError as error:
             raise UserError(str(error).replace(str(path), name)) from error

@@ -19,6 +19,7 @@ from lm_lightning.data.chat.packing import ChatWindows, pack
 from lm_lightning.data.corpus_text import CorpusText, Overlap, Pins
 from lm_lightning.data.facts import LOPSIDED, counted, reasons_left_out, record_places
 from lm_lightning.data.fingerprints import Exchange, TrainedText
+from lm_lightning.data.readers.conversations import read_conversations
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.sources.source import Source
 from lm_lightning.data.text.running import open_source
@@ -53,6 +54,7 @@ class Chat(Corpus):
         max_documents: Read only the first this many rows of the training files.
         val_bytes: The most text to hold out or score. If null, a split is scored whole, and at most 2 MB are held out.
         min_seq_len: If set, the window shrinks to the longest conversation, but not below this many tokens.
+        validation_sets: Named running texts that are also scored, as in `{wiki: PATH}` for `val/wiki/bpb`.
     """
 
     FREE_ON_RESUME = Corpus.FREE_ON_RESUME | {"prompt_column", "response_column"}  # the tokens are compared instead
@@ -77,6 +79,7 @@ class Chat(Corpus):
         max_documents: int | None = None,
         val_bytes: int | None = None,
         min_seq_len: int | None = None,
+        validation_sets: dict | None = None,
     ) -> None:
         super().__init__(
             seq_len,
@@ -85,6 +88,7 @@ class Chat(Corpus):
             cache_dir=cache_dir,
             max_documents=max_documents,
             val_bytes=val_bytes,
+            validation_sets=validation_sets,
         )
         if not path:
             raise UserError("There are no conversations to read: pass --data.path FILE")
@@ -126,7 +130,7 @@ class Chat(Corpus):
     def _shorten_window(self) -> None:
         """Fit the window to the longest conversation. The same tokens then give more steps, which trains better."""
         if self.min_seq_len:
-            longest = max(int(split.lengths.max(initial=0)) for split in self.text.prepared.splits.values())
+            longest = max(int(self.text.lengths(split).max(initial=0)) for split in self.text.prepared.splits.values())
             self.seq_len = min(self.seq_len, max(self.min_seq_len, longest))
             self._seq_len_given = True
 
@@ -135,6 +139,8 @@ class ChatText(CorpusText):
     """The conversations of one source. All of them are tokenised at once, and kept in memory."""
 
     corpus: Chat
+    unit = "conversation"  # what a row is called in messages
+    window_class = ChatWindows
 
     def __init__(self, corpus: Chat, pins: Pins) -> None:
         super().__init__(corpus, pins, [corpus.source.label])
@@ -168,7 +174,10 @@ class ChatText(CorpusText):
     def prepared(self) -> conversations.Prepared:
         corpus = self.corpus
         limits = conversations.Limits(corpus.seq_len, corpus.max_documents, corpus.val_bytes, self.pins.held_out_below)
-        return conversations.prepare(self.files, corpus.columns, self.template, limits)
+        return conversations.prepare(self.files, self.reading(), self.template, limits)
+
+    def reading(self) -> conversations.Reading:
+        return conversations.Reading(read_conversations, self.corpus.columns)
 
     def conversations(self, split: str) -> Tokenised:
         """A split's conversations. Refuses a split that has none."""
@@ -176,9 +185,9 @@ class ChatText(CorpusText):
         if len(found):
             return found
         if reasons := self.reasons(found):
-            raise UserError(f"No {split} conversation of {where} is left. {reasons}.{self._length_advice(found)}")
+            raise UserError(f"No {split} {self.unit} of {where} is left. {reasons}.{self._length_advice(found)}")
         remedy = "use validate" if split == "test" else "it needs at least two different prompts"
-        raise UserError(f"{where} has no {split} conversations: {remedy}")
+        raise UserError(f"{where} has no {split} {self.unit}s: {remedy}")
 
     def check(self, stage: str) -> None:
         if stage == "fit":
@@ -190,16 +199,21 @@ class ChatText(CorpusText):
 
     # From tokens to windows
 
+    def lengths(self, split: Tokenised) -> NDArray[np.int64]:
+        """The tokens in each thing that a window must hold whole."""
+        return split.lengths
+
     def _windows(self, split: str, seed: int) -> ChatWindows:
         found, seq_len = self.conversations(split), self.corpus.seq_len
+        lengths = self.lengths(found)
         if not self.corpus.pack:
-            members = [[index] for index in range(len(found))]
+            members = [[index] for index in range(len(lengths))]
         elif (split, seed, seq_len) in self._packed:
             members = self._packed[split, seed, seq_len]
         else:
-            members = pack(found.lengths, seq_len, np.random.default_rng([seed, 0]))
+            members = pack(lengths, seq_len, np.random.default_rng([seed, 0]))
             self._packed[split, seed, seq_len] = members
-        return ChatWindows(found, members, seq_len, self.tokenizer.byte_lengths, self.corpus.pack)
+        return self.window_class(found, members, seq_len, self.tokenizer.byte_lengths, self.corpus.pack)
 
     @property
     def _training(self) -> ChatWindows:
@@ -227,7 +241,7 @@ class ChatText(CorpusText):
             yield self.tokenizer.decode(ids[is_scored])
 
     def held_out_prompts(self) -> list[tuple[Conversation, Message]]:
-        found = [Conversation(**fields) for fields in self.conversations("validation").examples]
+        found = [Conversation(each["messages"], each["tools"]) for each in self.conversations("validation").examples]
         turns = [each.scored_turns()[-1] for each in found]
         return [(each.before(turn), each.messages[turn]) for each, turn in zip(found, turns, strict=True)]
 
@@ -259,6 +273,7 @@ class ChatText(CorpusText):
         origins = {template.default: "the default", template.own: "the model's own"}
         facts: dict[str, Any] = {
             "template": origins.get(template.source, self.corpus.template_name or "the checkpoint's"),
+            "unit": self.unit,
             "packed": self.corpus.pack,
             "windows": len(self._training),
             "pass_tokens": len(self._training) * self.corpus.seq_len,
@@ -276,12 +291,12 @@ class ChatText(CorpusText):
                 "left_out_records": split.left_out_records,
             }
         if in_full:
-            facts["sample"] = self._marked_sample()
+            facts["sample"] = self.marked_sample()
         return {"sources": [], "conversations": facts}
 
-    def _marked_sample(self) -> str:
-        """The first conversation as the model reads it, with its scored tokens between [[ and ]]."""
-        ids, is_scored = self.conversations("train")[0]
+    def marked_sample(self, index: int = 0) -> str:
+        """A training sequence as the model reads it, with its scored tokens between [[ and ]]."""
+        ids, is_scored = self.conversations("train")[index]
         sample = ""
         for scored, run in groupby(zip(ids.tolist(), is_scored, strict=True), key=lambda pair: pair[1]):
             text = self.template.text([token for token, _ in run])
@@ -295,12 +310,12 @@ class ChatText(CorpusText):
                 "--model.new_tokens adds a template's own tokens."
             )
         for note, files in self.prepared.notes.items():
-            count = counted(sum(map(len, files.values())), "conversation")
+            count = counted(sum(map(len, files.values())), self.unit)
             yield f"{note}: {count} ({record_places(files, self.prepared.has_several_files)})."
         for name, split in self.prepared.splits.items():
             left_out = sum(split.left_out.values())
             if left_out > LOPSIDED * (left_out + split.conversations):
-                share = f"{left_out / (left_out + split.conversations):.0%} of the {name} conversations"
+                share = f"{left_out / (left_out + split.conversations):.0%} of the {name} {self.unit}s"
                 yield f"{share} are left out. {self.reasons(split)}.{self._length_advice(split)}"
         if passed := self.files.passed_over:
             yield f"{len(passed):,} files are passed over, such as {passed[0][0]} ({passed[0][1]})."
@@ -324,7 +339,7 @@ class ChatText(CorpusText):
     def closing_notes(self, positions: Positions) -> Iterator[str]:
         share = positions[0].windows / len(self._training)
         if share < 1:
-            yield f"The run read {share:.0%} of the training conversations. --trainer.max_epochs 1 reads them all."
+            yield f"The run read {share:.0%} of the training {self.unit}s. --trainer.max_epochs 1 reads them all."
 
 
 @lru_cache(2)

@@ -33,7 +33,13 @@ class ChatWindows:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Arrays:
-        members, start = self.members[index], 0
+        window = self.window(self.members[index])
+        if not self.is_packed:
+            del window["documents"]
+        return window
+
+    def window(self, members: list[int]) -> Arrays:
+        start = 0
         inputs, targets, documents = (np.full(self.seq_len, value, np.int64) for value in (0, IGNORE, PADDING))
         for number, member in enumerate(members):
             ids, is_scored = self.conversations[member]
@@ -42,8 +48,7 @@ class ChatWindows:
             targets[start : end - 1] = np.where(is_scored[1:], inputs[start + 1 : end], IGNORE)
             start = end
         sizes = self.byte_lengths.take(targets, mode="clip") * (targets != IGNORE)
-        window = {"inputs": inputs, "targets": targets, "bytes": sizes, "is_text": sizes > 0}
-        return window | {"documents": documents} if self.is_packed else window
+        return {"inputs": inputs, "targets": targets, "bytes": sizes, "is_text": sizes > 0, "documents": documents}
 
 
 def pack(lengths: NDArray[np.int64], size: int, rng: np.random.Generator) -> list[list[int]]:

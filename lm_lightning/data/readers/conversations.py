@@ -76,10 +76,11 @@ def read_conversations(
     expected = [each for column in columns if column for each in template_columns(column) or [column]]
     with open_file(str(path), ReadOptions(encoding)) as file:
         records = file.rows(expected or [*DIALOGUES, *PROMPTS, *RESPONSES])
-        rows = (_Row(record, columns, needs_response) for record in records)
+        rows = (ReadRow(record, columns, needs_response) for record in records)
         sample = list(islice(rows, SAMPLE_ROWS))
         require(sample, f"{name} has no rows: fill it, or leave it out")
-        _require_clear(sample, name, "--data." if needs_response else "--")
+        prefix = "--data." if needs_response else "--"
+        require_clear(sample, name, f"{prefix}prompt_column", f"{prefix}response_column")
         for row in chain(sample, rows):
             if use is not None:
                 use.read |= row.fields.read
@@ -87,7 +88,7 @@ def read_conversations(
             yield row.result
 
 
-class _Row:
+class ReadRow:
     """One record, read.
 
     Attributes:
@@ -249,17 +250,16 @@ class _Row:
                     self.lost.append(column)
 
 
-def _require_clear(sample: list[_Row], name: str, prefix: str) -> None:
+def require_clear(sample: list[ReadRow], name: str, prompt_flag: str, response_flag: str) -> None:
     """Refuse a file whose first rows have no usable columns, or mostly have one that the guess would drop."""
-    prompt_flag, response_flag = f"{prefix}prompt_column", f"{prefix}response_column"
     counts = Counter(column for row in sample for column in row.doubtful)
     unread = [column for column, count in counts.items() if 2 * count >= len(sample)]
     pair = sorted(column for column in unread if _OF_PAIR.fullmatch(column))
     if pair:
         good = next((column for column in pair if "chosen" in column), "NAME")
         raise UserError(
-            f"{name} holds preference pairs ({first_few(pair)}), and fine-tuning learns one answer. "
-            f"Name the column to learn, as in {response_flag} {good}"
+            f"{name} holds preference pairs ({first_few(pair)}), and a conversation has one answer.\n"
+            f"Use configs/dpo.yaml to learn the preference, or name one answer, as in {response_flag} {good}"
         )
     if not any(row.has_columns for row in sample):
         names = first_few(dict.fromkeys(column for row in sample for column in row.fields.values), 20)
@@ -272,7 +272,7 @@ def _require_clear(sample: list[_Row], name: str, prefix: str) -> None:
         raise UserError(printable(f"{problem}\n{_remedies(row, unread, prompt_flag, response_flag)}"))
 
 
-def _remedies(row: _Row, unread: list[str], prompt_flag: str, response_flag: str) -> str:
+def _remedies(row: ReadRow, unread: list[str], prompt_flag: str, response_flag: str) -> str:
     """How to read the first of the unread columns, and the flags that confirm the guess."""
     extras = [column for column in EXTRAS if column in row.fields.read and column not in row.prompt]
     prompt = r"\n\n".join(map(_as_template, [row.prompt, *extras]))

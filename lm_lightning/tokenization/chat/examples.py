@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization.chat.answers import without_spaces, write_answer
-from lm_lightning.tokenization.chat.messages import Conversation, Message, Unfit, as_json, thought_and_content
+from lm_lightning.tokenization.chat.messages import Conversation, Message, Pair, Unfit, as_json, thought_and_content
 from lm_lightning.tokenization.chat.template import ChatTemplate
 from lm_lightning.tokenization.chat.writer import ANSWER, USER
 from lm_lightning.tokenization.huggingface import ANCHOR
@@ -35,11 +35,35 @@ class Example:
 
 def encode(template: ChatTemplate, conversation: Conversation, limit: int) -> tuple[list[Example], set[str]]:
     """A conversation's sequences of at most `limit` tokens, and a note on each part that is not written as usual."""
+    if isinstance(conversation, Pair):
+        return _encode_pair(template, conversation, limit)
     if not conversation.scored_turns():
         raise Unfit("no answer to score")
     template.require_plain_text(conversation)
     encoder = _Encoder(template, conversation, limit)
     return encoder.examples(), encoder.notes
+
+
+def _encode_pair(template: ChatTemplate, pair: Pair, limit: int) -> tuple[list[Example], set[str]]:
+    """The chosen answer's sequence and the rejected one's. They will share a window, so the limit is on their sum."""
+    examples, notes, length = [], set(), 0
+    for conversation in pair.with_messages(pair.messages), pair.rejected:
+        try:
+            (example, *others), found = encode(template, conversation, limit)
+        except TooLong as error:
+            length += error.tokens
+            continue
+        if others:
+            raise Unfit("the chat template cannot write the turns of an answer as one sequence")
+        del example.ids[example.spans[-1].stop :]  # nothing that is scored depends on these
+        examples.append(example)
+        notes |= found
+        length += len(example.ids)
+    if length > limit:
+        raise TooLong(length, limit)
+    if examples[0].ids == examples[1].ids:
+        raise Unfit("the two answers are the same")
+    return examples, notes
 
 
 def check_template(template: ChatTemplate) -> None:

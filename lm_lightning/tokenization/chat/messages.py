@@ -41,6 +41,13 @@ class Conversation:
         ]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pair(Conversation):
+    """A conversation that ends in the chosen answer, and the same one with the rejected answer in its place."""
+
+    rejected: Conversation
+
+
 def message_text(message: Message) -> str:
     """A message as one would read it, with any tool calls as JSON."""
     calls = [as_json(call["function"]) for call in message.get("tool_calls", ())]

@@ -29,7 +29,9 @@ def save(folder, rows, suffix="jsonl"):
             writer = csv.DictWriter(file, rows[0])
             writer.writeheader()
             for row in rows:
-                writer.writerow({key: json.dumps(cell) if type(cell) is list else cell for key, cell in row.items()})
+                writer.writerow(
+                    {key: json.dumps(cell) if type(cell) in (list, dict) else cell for key, cell in row.items()}
+                )
     else:
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
