@@ -112,11 +112,13 @@ def _from_checkpoint(config: Namespace, saved: dict[str, Any], stage: str) -> tu
     given, named_class = config.command_line, config.command_line.flags.get("model")
     if not named_class and config.get("model.class_path") == saved[storage.KEY]["class_path"]:  # a config names it
         named_class = config.model.class_path
-    model = checkpoint.restore(saved, config.ckpt_path, named_class)
+    objective = building.build_objective(config)
+    objective.state = saved.get("objective_state", {})
+    model = checkpoint.restore(saved, config.ckpt_path, named_class, merge=not objective.state)  # it may name adapters
     if model.tokenizer is None:
         raise UserError(f"{config.ckpt_path} has no tokenizer, so it cannot score text")
     corpus = building.build_corpus(config)
-    model.objective = building.build_objective(config)
+    model.objective = objective
     if not _chooses_corpus(given) and given.flags.keys().isdisjoint({"data.path", "data.revision", "data.sources"}):
         corpus.pin(saved[type(corpus).__qualname__])  # a later revision may hold out what was trained on
     corpus.adopt(model.tokenizer, model.seq_len)

@@ -1,0 +1,33 @@
+# Tune an instruct model on preference pairs, with LoRA: add --data.path FILE. See docs/dpo.md.
+model:
+  class_path: lm_lightning.models.Pretrained
+  init_args:
+    name: HuggingFaceTB/SmolLM2-135M-Instruct
+    lora:
+      rank: 16
+      base: bfloat16  # these weights were published in bfloat16, so nothing is lost
+    optim:
+      name: adamw
+      lr: 0.0002
+      weight_decay: 0.0
+      warmup: 0.05
+      schedule: linear
+objective:
+  class_path: lm_lightning.objectives.DPO
+  init_args:
+    beta: 0.1
+data:
+  class_path: lm_lightning.data.Pairs
+  init_args:
+    path: null
+    tokenizer: null  # the model's own
+    seq_len: 4096  # holds both answers, each after its prompt. Longer pairs are left out, and counted
+    min_seq_len: 1024  # the window shrinks to the longest pair, down to this
+    batch_size: 1
+    val_bytes: 50000  # null holds out 5% of a large file, up to 2 MB
+# One pass over the file, and more if that is under 20 steps. A budget on the command line replaces both numbers.
+least_steps: 20
+trainer:
+  max_epochs: 1
+  log_every_n_steps: 5
+val_every: 0.25  # four times in a run of any length
