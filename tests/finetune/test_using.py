@@ -86,7 +86,8 @@ def test_the_merged_model_and_the_adapter_give_the_same_answers_in_transformers(
     run("export", "--ckpt_path", tuned, "--output", tmp_path / "merged")
     assert answers(transformers.pipeline("text-generation", str(tmp_path / "merged"))) == list(QUESTIONS.values())
     run("export", "--ckpt_path", tuned, "--output", adapter := tmp_path / "adapter", "--adapter")
-    model = transformers.AutoModelForCausalLM.from_pretrained(adapter)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model.load_adapter(str(adapter))
     assert "The base model has other end tokens" in caplog.text
     model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
     assert answers(transformers.pipeline("text-generation", model, tokenizer=str(adapter))) == list(QUESTIONS.values())
