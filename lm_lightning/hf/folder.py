@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lm_lightning.errors import first_few, quietly, require
 from lm_lightning.hf import native
+from lm_lightning.hf.card import PLACEHOLDER, write_card
 from lm_lightning.hf.config import add_older_keys, generation_config
 from lm_lightning.hf.model import LmLightningConfig, LmLightningForCausalLM
 from lm_lightning.hf.tokenizer import LmLightningTokenizer, auto_tokenizer_agrees, write_tokenizer
@@ -24,11 +25,12 @@ from lm_lightning.models import LanguageModel
 log = logging.getLogger(__name__)
 
 
-def export(model: LanguageModel, folder: str | Path) -> None:
+def export(model: LanguageModel, folder: str | Path, checkpoint: dict[str, Any] | None = None) -> None:
     """Write the weights, config and tokenizer into a new or empty folder. A `Pretrained` keeps its own class.
 
     LoRA adapters are merged into a copy. A `GPT` is written as a Llama or a Qwen3 if its options allow that.
     The files are loaded again and compared with the model. If anything fails, the folder is left empty.
+    The model card takes its data and scores from `checkpoint`, as `storage.read_checkpoint` returns it.
     """
     with filling(Path(folder)) as partial:
         if model.adapters:
@@ -39,17 +41,26 @@ def export(model: LanguageModel, folder: str | Path) -> None:
         _write_model(model, network, partial)
         tokenizer = write_tokenizer(tokenizer_of(model), partial, for_stock_model=not is_wrapped)
         _check_model(model, network, partial)
-        is_automatic = auto_tokenizer_agrees(tokenizer, partial)
-    _show_usage(model, network, tokenizer, str(folder), is_automatic)
+        loader = _tokenizer_loader(network, tokenizer, partial)
+        write_card(model, checkpoint or {}, partial, _usage(model, network, tokenizer, loader, PLACEHOLDER))
+    hint = " (--dtype bfloat16 halves its size)" if network.dtype == torch.float32 else ""
+    log.info(
+        f"Wrote and checked {folder}, in {str(network.dtype).removeprefix('torch.')}{hint}. To load it:\n\n    "
+        + "\n    ".join(_usage(model, network, tokenizer, loader, str(folder)))
+    )
+
+
+def require_empty(folder: Path) -> None:
+    require(
+        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
+        f"{folder} already exists and is not an empty folder: remove it, or give another --output",
+    )
 
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """Yield a temporary folder, whose files move to `folder` if all goes well."""
-    require(
-        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
-        f"{folder} already exists and is not an empty folder: remove it, or give another --output",
-    )
+    require_empty(folder)
     with quietly(f"cannot export to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".partial-", dir=folder) as name:
@@ -130,23 +141,28 @@ def _check_model(model: LanguageModel, network: Any, folder: Path) -> None:
     )
 
 
-def _show_usage(model: LanguageModel, network: Any, tokenizer: Any, folder: str, is_automatic: bool) -> None:
-    is_wrapped, is_our_tokenizer = isinstance(network, LmLightningForCausalLM), type(tokenizer) is LmLightningTokenizer
-    imports = "lm_lightning.hf, transformers" if is_wrapped or is_our_tokenizer else "transformers"
-    loader = "transformers.AutoTokenizer"
-    if not is_automatic:
-        loader = "lm_lightning.hf.LmLightningTokenizer" if is_our_tokenizer else "transformers.PreTrainedTokenizerFast"
-        log.warning(
-            f"AutoTokenizer gives every {network.config.model_type} model the same kind of tokenizer, and "
-            f"would give this one wrong ids: load it with {loader}"
-        )
+def _tokenizer_loader(network: Any, tokenizer: Any, folder: Path) -> str:
+    """The class that loads the folder's tokenizer."""
+    if auto_tokenizer_agrees(tokenizer, folder):
+        return "transformers.AutoTokenizer"
+    is_ours = type(tokenizer) is LmLightningTokenizer
+    loader = "lm_lightning.hf.LmLightningTokenizer" if is_ours else "transformers.PreTrainedTokenizerFast"
+    log.warning(
+        f"AutoTokenizer gives every {network.config.model_type} model the same kind of tokenizer, and "
+        f"would give this one wrong ids: load it with {loader}"
+    )
+    return loader
+
+
+def _usage(model: LanguageModel, network: Any, tokenizer: Any, loader: str, folder: str) -> list[str]:
+    """The lines of Python that load the folder."""
+    is_wrapped = isinstance(network, LmLightningForCausalLM)
+    needs_us = is_wrapped or type(tokenizer) is LmLightningTokenizer
     option = ", trust_remote_code=True" if network.is_remote_code() else ""
     if is_wrapped and not model.class_path.startswith("lm_lightning.models."):
         option = f", model={model.class_path!r}"
-    hint = " (--dtype bfloat16 halves its size)" if network.dtype == torch.float32 else ""
-    log.info(
-        f"Wrote and checked {folder}, in {str(network.dtype).removeprefix('torch.')}{hint}. To load it:\n\n"
-        f"    import {imports}\n"
-        f"    model = transformers.AutoModelForCausalLM.from_pretrained({folder!r}{option})\n"
-        f"    tokenizer = {loader}.from_pretrained({folder!r})"
-    )
+    return [
+        "import lm_lightning.hf, transformers" if needs_us else "import transformers",
+        f"model = transformers.AutoModelForCausalLM.from_pretrained({folder!r}{option})",
+        f"tokenizer = {loader}.from_pretrained({folder!r})",
+    ]

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_lightning.inference.tokens import start_id, tokenizer_of
 from lm_lightning.models import LanguageModel
+from lm_lightning.tokenization import ReducedTokenizer
 
 # The options of GPT that have an equivalent. Any other must keep its default.
 SIZES = {"vocab_size", "seq_len", "width", "layers", "heads", "kv_heads", "head_dim", "ffn_width"}
@@ -24,8 +25,12 @@ def obstacles(model: LanguageModel) -> list[str]:
             found.append(f"--model.{name} {json.dumps(parameter.default)}")
     if not model.hparams["qk_norm"] and model.hparams["width"] % model.hparams["heads"]:
         found.append("a number of --model.heads that divides the width")  # Llama's config insists
-    if tokenizer_of(model).as_transformers is None:
+    tokenizer = tokenizer_of(model)
+    if isinstance(tokenizer, ReducedTokenizer):
         found.append("--data.reduce_vocab false")
+        tokenizer = tokenizer.base
+    if tokenizer.as_transformers is None:
+        found.append("another --data.tokenizer, such as gpt2")
     return found
 
 

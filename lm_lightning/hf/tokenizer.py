@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizer
 
+from lm_lightning.hf.card import without_paths
 from lm_lightning.tokenization import Tokenizer, tokenizer_from_state
 from lm_lightning.tokenization.base import END_OF_TEXT
 from lm_lightning.tokenization.bpe import printed
@@ -75,8 +76,16 @@ class LmLightningTokenizer(PreTrainedTokenizer):
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
         path = Path(save_directory, f"{filename_prefix}-{STATE_FILE}" if filename_prefix else STATE_FILE)
-        path.write_text(json.dumps(self.tokenizer.state()))
+        path.write_text(json.dumps(_unnamed(self.tokenizer.state())))
         return (str(path),)
+
+
+def _unnamed(state: dict[str, Any]) -> dict[str, Any]:
+    """A tokenizer's state without the folder that it was loaded from. A reduced one has its base's state inside."""
+    cleaned = {key: _unnamed(value) if key == "base" else value for key, value in state.items()}
+    if "name" in state:
+        cleaned["name"] = without_paths(state["name"], hub_ids=[])
+    return cleaned
 
 
 def write_tokenizer(ours: Tokenizer, folder: Path, for_stock_model: bool) -> Any:
@@ -88,7 +97,7 @@ def write_tokenizer(ours: Tokenizer, folder: Path, for_stock_model: bool) -> Any
     if ours.archive and not isinstance(tokenizer, LmLightningTokenizer):
         unpack(ours.archive, folder)  # for tokenizer.model, which `save_pretrained` leaves out
 
-    # Use the spellings that transformers 4 also accepts, because llama.cpp's converter pins that version.
+    # Use the spellings that transformers 4 also accepts, because some tools pin that version.
     file = folder / "tokenizer_config.json"
     config = json.loads(file.read_bytes())
     if config["tokenizer_class"] == "TokenizersBackend":

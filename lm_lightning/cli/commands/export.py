@@ -1,31 +1,60 @@
-"""`export` writes a model in Hugging Face's format, and `convert` reads the files of the stand-alone GCLM script."""
+"""`export` writes a Hugging Face folder or a GGUF file, and `convert` reads the stand-alone GCLM script's files."""
 
 import shlex
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from lm_lightning.cli.model_options import load_model, model_parser
-from lm_lightning.errors import require
+from lm_lightning.errors import import_extra, require
 
 
 def export(argv: list[str]) -> None:
-    parser = model_parser("export", "Write a model and its tokenizer as a folder that transformers loads.")
-    parser.add_argument("--output", required=True, metavar="FOLDER", help="a new or empty folder")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's type")
+    parser = model_parser("export", "Write a model as a folder for transformers, or as a GGUF file for llama.cpp.")
+    parser.add_argument("--output", required=True, metavar="PATH", help="a new or empty folder, or a new NAME.gguf")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16", "q8_0"],
+        help="default: the checkpoint's type; q8_0 is for GGUF",
+    )
     parser.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, and do not merge it")
     args = parser.parse_args(argv)
+    if Path(args.output).suffix.lower() == ".gguf":
+        _export_gguf(args)
+    else:
+        _export_folder(args)
+
+
+def _export_gguf(args: Namespace) -> None:
+    require(not args.adapter, "a GGUF file holds the merged model: leave out --adapter, or give --output a folder")
+    import_extra("gguf", "gguf")
+
+    from lm_lightning.hf import gguf
+
+    gguf.require_new(Path(args.output))
+    if args.name:  # before its weights are downloaded
+        from lm_lightning.models.pretrained.loading import read_config
+
+        gguf.check_config(read_config(args.name, {}, trust_remote_code=False))
+    model, _ = load_model(args, "cpu")
+    gguf.export_gguf(model, args.output, args.dtype)
+
+
+def _export_folder(args: Namespace) -> None:
+    require(args.dtype != "q8_0", "only a GGUF file can hold q8_0: give --output a name that ends in .gguf")
 
     import torch
 
     from lm_lightning.hf.adapter import export_adapter
     from lm_lightning.hf.folder import export as export_model
+    from lm_lightning.hf.folder import require_empty
 
-    model, _ = load_model(args, "cpu", merge=not args.adapter)
+    require_empty(Path(args.output))
+    model, checkpoint = load_model(args, "cpu", merge=not args.adapter)
     dtype = getattr(torch, args.dtype) if args.dtype else None
     if args.adapter:
-        export_adapter(model, args.output, dtype)
+        export_adapter(model, args.output, dtype, checkpoint)
     else:
-        export_model(model.to(dtype) if dtype else model, args.output)
+        export_model(model.to(dtype) if dtype else model, args.output, checkpoint)
 
 
 def convert(argv: list[str]) -> None:
