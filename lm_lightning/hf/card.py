@@ -1,43 +1,49 @@
 """The model card of an exported folder: its base, data, settings and scores, with no local path."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub import ModelCardData, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 
 from lm_lightning import storage
 from lm_lightning.data import state
 from lm_lightning.inference.tokens import tokenizer_of
 from lm_lightning.models import LanguageModel
 
-HUB_ID = re.compile(r"(\w[\w.-]*/)?\w([\w.-]*\w)?", re.ASCII)
 PLACEHOLDER = "OWNER/NAME"
 """Stands for the folder in the card's code, because its name on the Hub is not known yet."""
 TRAINING = ("objective", "optimizer", "lr_scheduler", "seed_everything", "global_batch_size")
-LEFT_OUT = ("cache_dir", "config", "generation_config")
-"""Of the model's settings, the last two have files of their own."""
+IN_OWN_FILES = ("config", "generation_config")
 
 
 def hub_base(model: LanguageModel) -> str | None:
-    """The Hub id of the model's base. A relative path looks like an id, so only one in the Hub's cache counts."""
+    """The Hub id of the model's base, if it came from there."""
     name = model.published_name()
-    if not name or not HUB_ID.fullmatch(name) or "--" in name or ".." in name or Path(name).exists():
-        return None
-    return name if isinstance(try_to_load_from_cache(name, "config.json"), str) else None
+    return name if name and _is_hub_model(name) else None
 
 
-def without_paths(value: Any, hub_ids: list[str]) -> Any:
-    """Cut each string that could be a path down to its last part, at any depth."""
+def _is_hub_model(name: str) -> bool:
+    """A relative path looks like a Hub id, so only a model in the Hub's cache counts."""
+    try:
+        return isinstance(try_to_load_from_cache(name, "config.json"), str) and not Path(name).exists()
+    except HFValidationError:
+        return False
+
+
+def without_paths(value: Any, datasets: Sequence[str] = ()) -> Any:
+    """Cut each string that could be a path down to its last part, at any depth. Hub models and `datasets` stay."""
     if isinstance(value, dict):
-        return {without_paths(key, hub_ids): without_paths(item, hub_ids) for key, item in value.items()}
+        return {without_paths(key): without_paths(item, datasets) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_paths(item, hub_ids) for item in value]
-    if not isinstance(value, str) or value in hub_ids:
+        return [without_paths(item, datasets) for item in value]
+    if not isinstance(value, str) or value in datasets:
         return value
     *folders, last = re.split(r"[/\\]", value.rstrip("/\\"))
-    return f"…/{last}" if folders else last
+    return f"…/{last}" if folders and not _is_hub_model(value) else value
 
 
 def write_card(
@@ -45,23 +51,23 @@ def write_card(
 ) -> None:
     """Write README.md. Only the checkpoint of a run knows the data and the scores."""
     config = checkpoint.get(storage.RUN, {}).get("config", {})
-    base, datasets = hub_base(model), _hub_datasets(checkpoint, config)
-    hub_ids = [*datasets, *filter(None, [base])]
+    datasets = _hub_datasets(checkpoint, config)
     metadata = ModelCardData(
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
-        base_model=base,
+        base_model=hub_base(model),
         datasets=datasets or None,
         tags=["lm_lightning"],
     )
 
     def options(values: dict[str, Any]) -> str:
-        flat = storage.flatten(without_paths(values, hub_ids))
+        flat = storage.flatten(without_paths(values, datasets))
         return _block({key: value for key, value in flat.items() if value not in (None, "")})
 
-    start = config.get("model", {}).get("init_args", {}).get("init_from") or model.published_name()
-    settings = {key: value for key, value in model.settings().items() if key not in LEFT_OUT}
-    settings |= config.get("model", {}).get("init_args", {})  # a merged model has forgotten its LoRA settings
+    given = config.get("model", {}).get("init_args", {})
+    start = given.get("init_from") or model.published_name()
+    settings = {key: value for key, value in model.settings().items() if key not in IN_OWN_FILES}
+    settings["lora"] = settings.get("lora") or given.get("lora")  # a merged model has forgotten them
     training = {key: config.get(key) for key in TRAINING}
     data = storage.flatten({"data": config.get("data")})
     data.pop("data.cache_dir", None)

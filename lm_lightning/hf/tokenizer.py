@@ -84,7 +84,7 @@ def _unnamed(state: dict[str, Any]) -> dict[str, Any]:
     """A tokenizer's state without the folder that it was loaded from. A reduced one has its base's state inside."""
     cleaned = {key: _unnamed(value) if key == "base" else value for key, value in state.items()}
     if "name" in state:
-        cleaned["name"] = without_paths(state["name"], hub_ids=[])
+        cleaned["name"] = without_paths(state["name"])
     return cleaned
 
 

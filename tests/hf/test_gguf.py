@@ -16,6 +16,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from lm_lightning import checkpoint, generate
 from lm_lightning.errors import UserError
 from lm_lightning.hf import export_gguf
+from lm_lightning.inference.chat import Assistant
+from lm_lightning.inference.generation import Sampling
 from lm_lightning.inference.tokens import prompt_ids
 from lm_lightning.models import Pretrained
 from lm_lightning.tokenization import ReducedTokenizer, load_tokenizer, train_bpe
@@ -169,6 +171,17 @@ def test_a_chat_gets_our_prompt_and_stops_at_each_of_our_end_tokens(template, tm
         for end in {*chat.stop_ids, chat.tokenizer.eos_id}:
             answer = server.ask("/completion", prompt="a", n_predict=4, logit_bias=[[end, 100]])
             assert (answer["stop_type"], answer["content"]) == ("eos", "")
+
+
+@needs_llama_cpp
+def test_our_default_chat_template_works_in_llama_cpp(storyteller, tmp_path):
+    assistant, messages = Assistant(checkpoint.load(storyteller)), exchange("cat", "")[:1]
+    export_gguf(assistant.model, tmp_path / "model.gguf")
+    with serving("--model", tmp_path / "model.gguf") as server:
+        answer = server.ask("/v1/chat/completions", messages=messages, temperature=0, max_tokens=6)
+    [ours] = assistant.answers([Conversation(messages)], Sampling(temperature=0, max_new_tokens=6))
+    assert answer["usage"]["prompt_tokens"] == len(assistant.prompt(Conversation(messages)))
+    assert answer["choices"][0]["message"]["content"].strip() == ours.strip()
 
 
 def edited(folder, **parts):
