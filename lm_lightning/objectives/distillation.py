@@ -139,5 +139,6 @@ class Distillation(Objective):
             yield
         except UserError as error:
             cause = str(error).replace("--model.name", "--objective.teacher")
+            cause = cause.replace("a Hub id or a local folder", "a checkpoint, a run folder or a Hub id")
             cause = cause.replace("--model (model= in Python)", "--objective.teacher_class")
             raise UserError(f"The teacher {self.name} cannot be used: {cause}") from error

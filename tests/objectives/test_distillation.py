@@ -112,9 +112,10 @@ def test_16_bits_give_nearly_the_same_loss(tmp_path, small_chunks, precision, te
 
 def test_a_compiled_step_stays_compiled_and_has_the_same_gradient(tmp_path, monkeypatch):
     Compiler(monkeypatch)
-    student, teacher = lively("GPT", layers=1, compile=True, optim={"clip": None}), lively("GPT", layers=1, seed=1)
+    student, teacher = lively("GPT", layers=1, optim={"clip": None}), lively("GPT", layers=1, seed=1)
     wanted = gradients(student, whole_loss(student, teacher)[0] / SCORED.sum())
     student.objective = taught_by(teacher, tmp_path)
+    monkeypatch.setattr(student.acceleration, "_is_worth_compiling", lambda *_: True)  # as `auto` finds on a GPU
     monkeypatch.setattr(student.acceleration, "release", lambda: None)
     monkeypatch.setattr(student.acceleration, "update", lambda function, *_, **__: function)
     assert_close(tuple(applied_gradients(student, 4).values()), wanted, rtol=1e-3, atol=1e-4)
