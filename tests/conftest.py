@@ -1,3 +1,4 @@
+import gc
 import inspect
 import logging
 import os
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+gc.set_threshold(50_000)  # at the usual 700, importing and compiling spend seconds in the collector
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the tests run side by side
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # trying each vector extension takes Inductor a minute
@@ -33,6 +35,24 @@ def shared():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LM_LIGHTNING_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    """In a run of many tests, start it before `compare` can start one that has loaded less."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        import_module("tests.runs").start_fork_server()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_libraries():
+    """Spare the collector the millions of objects that the libraries imported so far will never free."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's extension would print a list of leaked objects
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,8 @@ import random
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
+from multiprocessing import forkserver
 from pathlib import Path
 
 import torch
@@ -86,6 +87,13 @@ def free_port():
     raise OSError(f"no port is free in {share}")
 
 
+def start_fork_server():
+    """A process has one such server, and `compare` forks from it too. The first to start it chooses what it loads."""
+    forkserver.set_forkserver_preload(["tests.preloaded"])
+    with chdir(ROOT):  # where it finds that module
+        forkserver.ensure_running()
+
+
 def _main(argv, env, log, encoding):
     os.environ.update(env)
     os.chdir(ROOT)
@@ -100,10 +108,8 @@ class Job:
     """One process for each rank, with the environment that torchrun, or srun, would give it."""
 
     def __init__(self, argv, ranks=1, env=None, slurm=False, encoding="utf-8"):
+        start_fork_server()
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(
-            ["lm_lightning.cli.commands.fit", "torch._dynamo", "torch.distributed.fsdp", "pyarrow.parquet"]
-        )
         self.run_dir = Path(argv[argv.index("--run_dir") + 1])
         self.log = self.run_dir.with_name(f"{self.run_dir.name}-{time.monotonic_ns()}.log")
         shared = os.environ | (env or {}) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

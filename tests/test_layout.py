@@ -15,8 +15,9 @@ SMALL = ["--model.width", "16", "--model.layers", "2", "--data.tokenizer", "byte
 
 # Imports the libraries once, and then runs each fork's commands in a process that has not seen the package.
 DRIVER = """
-import json, os, sys, traceback
-import lightning, torch._dynamo
+import gc, json, os, sys, traceback
+gc.disable()
+import lightning.pytorch.cli, pyarrow.parquet, torch._dynamo, torch.distributed.fsdp, torch.utils.tensorboard
 for folder, commands in json.loads(sys.argv[1]).items():
     if os.fork() == 0:
         os.chdir(folder)
@@ -36,7 +37,7 @@ for folder, commands in json.loads(sys.argv[1]).items():
 
 
 def fork_without(folder, paths):
-    package = shutil.copytree(ROOT / "lm_lightning", folder / "lm_lightning", ignore=shutil.ignore_patterns("*.pyc"))
+    package = shutil.copytree(ROOT / "lm_lightning", folder / "lm_lightning")
     for path in (package / name for name in paths):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
         index = package / "models/__init__.py"

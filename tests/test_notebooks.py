@@ -12,6 +12,10 @@ SHOWN = {
     "2_new_architecture": (0, "One seed cannot tell"),
     "3_corpus_and_tokenizer": (1, "36 tokens"),
 }
+SHORTER = {
+    "max_steps 200 --val_every 40": "max_steps 20 --val_every 10",
+    "10k 20k 40k --tune --probes --seeds 2": "10k --max_tokens 4000 --seeds 1",  # tests/comparison has those options
+}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -19,8 +23,9 @@ def test_a_notebook_is_stored_bare_and_runs_in_an_empty_folder_with_no_network(p
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
-    for cell in notebook.cells:  # tests/comparison has the options that take minutes
-        cell.source = cell.source.replace("10k 20k 40k --tune --probes --seeds 2", "10k --max_tokens 4000 --seeds 1")
+    for cell in notebook.cells:
+        for long, short in SHORTER.items():
+            cell.source = cell.source.replace(long, short)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")  # the kernel's Python is this one
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

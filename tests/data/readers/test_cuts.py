@@ -33,7 +33,8 @@ def test_cuts_leave_the_tokens_as_they_are(shared):
 
     encode = tiktoken.get_encoding("cl100k_base").encode_ordinary
     for file in ("books/alice_bom_crlf.txt", "wikitext-2-raw/wiki.train.head.raw"):
-        parts = [passage.text for passage in passages(shared / "data" / file, 1500)][:100]
+        files, first_spans = opened(shared / "data" / file), spans(shared / "data" / file, 1500)[:100]
+        parts = [passage.text for span in first_spans for passage in files.read(span, Counter())]
         assert len(parts) > 50
         assert [token for part in parts for token in encode(part)] == encode("".join(parts))
 

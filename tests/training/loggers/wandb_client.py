@@ -15,7 +15,7 @@ def online(folder):
             patch.delenv(name, raising=False)
         for name in ("WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "NETRC"):
             patch.setenv(name, str(folder / name.lower()))
-        for name, value in (server.env | {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1"}).items():
+        for name, value in (server.env | {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.1"}).items():
             patch.setenv(name, value)
         patch.chdir(folder)
         try:
