@@ -274,15 +274,24 @@ def comparison(stored: Stored, origin: object) -> Stored:
     if number == COMPARISON_FORMAT:
         return stored
 
-    def of_round(settings: Stored) -> Stored:
-        shared = dict(settings["shared"])
-        if shared.get("the text's version") == "":  # these formats left it empty for conversations
-            del shared["the text's version"]
-        return {"shared": shared, "configs": settings["configs"]}
+    def of_config(settings: Stored, shared: Stored) -> Stored:
+        then = {"objective.class_path": "lm_lightning.objectives.NextToken", "the validation sets": {}}
+        settings = then | shared | settings
+        if settings.get("the text's version") == "":  # these formats left it empty for conversations
+            del settings["the text's version"]
+        if number == 1 and settings.get("model.compile") is False:  # the default, which has since become "auto"
+            del settings["model.compile"]
+        return {"settings": settings, "code": {}}
 
+    # These releases gave every config the first one's data, batch and devices, and equal tokens with any tokenizer.
+    trainer = ("accumulate_grad_batches", "limit_val_batches", "accelerator", "devices", "num_nodes", "precision")
     rounds = {"": stored} | stored.get("rounds", {})  # the round that has no label was the top level
     return {
         "format": COMPARISON_FORMAT,
-        "cpu_precision": stored.get("cpu_precision", "32-true"),
-        "rounds": {label: of_round(settings) for label, settings in rounds.items()},
+        "cpu_precision": "32-true",
+        "from_first": ["data", "max_tokens", "global_batch_size", *(f"trainer.{name}" for name in trainer)],
+        "rounds": {
+            label: {name: of_config(settings, each["shared"]) for name, settings in each["configs"].items()}
+            for label, each in rounds.items()
+        },
     }
