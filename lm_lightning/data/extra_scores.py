@@ -62,7 +62,7 @@ class SetScores(ExtraScores):
         if trainer.testing or is_quick_check or trainer.datamodule is not self.corpus:  # type: ignore[attr-defined]
             return {}
         self.loaders = self.loaders or self.make_loaders()
-        scores = {}
+        scores: dict[str, float] = {}
         for name, loader in self.loaders.items():
             metrics = TextMetrics().to(sum_device(model.device))
             for index, batch in enumerate(loader):
