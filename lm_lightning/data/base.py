@@ -7,8 +7,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from lm_lightning import storage
-from lm_lightning.batch import BatchSource, CorpusLayout
+from lm_lightning.batch import IGNORE, BatchSource, CorpusLayout
 from lm_lightning.data import state
 from lm_lightning.data.cache import CacheFolder, digest
 from lm_lightning.data.corpus_text import CorpusText, Pins
@@ -21,7 +23,7 @@ from lm_lightning.data.text.running import RunningText
 from lm_lightning.data.text.scoring import ScoringProtocol, TextWindows
 from lm_lightning.data.text.shards import Markers
 from lm_lightning.data.text.validation_sets import read_option
-from lm_lightning.data.windows import NumberedWindows, Position, Positions, ScoringWindows, Split, Windows
+from lm_lightning.data.windows import Arrays, NumberedWindows, Position, Positions, ScoringWindows, Split, Windows
 from lm_lightning.errors import printable, require, require_positive
 from lm_lightning.migrate import data_state
 from lm_lightning.tokenization import Tokenizer
@@ -115,6 +117,10 @@ class Corpus(BatchSource):
         self._pins = Pins()
         self._parent: tuple[state.State, Positions] | None = None  # the state that `branch` took, and its own start
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        require(name != "text", f"{type(self).__name__} sets self.text, which every Corpus has: choose another name")
+        super().__setattr__(name, value)
+
     # What a corpus supplies: either its sources, or its windows.
 
     def sources(self) -> Sequence[Source]:
@@ -201,11 +207,8 @@ class Corpus(BatchSource):
         identity |= self.text.identity()
         if self.validation_sets:
             identity["validation_sets"] = {name: each.text.digest for name, each in self.validation_sets.items()}
-        if not identity["sources"]:  # a generated corpus has no files to hash, so hash its first windows
-            windows = self.training_windows()
-            if isinstance(windows, NumberedWindows) and windows.compared:
-                first = map(windows.window, range(windows.compared))
-                identity["content"] = digest([[each["inputs"].tolist(), each["targets"].tolist()] for each in first])
+        if first := self._first_generated():  # a generated corpus has no files to hash, so hash its first windows
+            identity["content"] = digest([[each["inputs"].tolist(), each["targets"].tolist()] for each in first])
         return identity
 
     # Checks and reports
@@ -221,11 +224,17 @@ class Corpus(BatchSource):
         self.text.check(stage)
         if stage == "fit":
             self.training_windows().check(self.position)
+        if stage == "fit" and self.trainer is None:  # with a trainer, the model may have more ids than the tokenizer
+            for window in self._first_generated():
+                self._check_ids(window)
 
     def facts(self, *, in_full: bool = False) -> dict[str, Any]:
         """What is trained on, held out and left out. `in_full` counts all local text, which tokenises it."""
         sets = {name: each.text.bytes for name, each in self.validation_sets.items()}
-        return {"name": self.name, "validation_sets": sets} | self.text.facts(in_full=in_full)
+        facts = {"name": self.name, "validation_sets": sets} | self.text.facts(in_full=in_full)
+        if in_full and (first := self._first_generated()):
+            facts["sample"] = self.tokenizer.decode(first[0]["inputs"].tolist())
+        return facts
 
     def summary(self) -> str:
         """The facts, in a few lines."""
@@ -349,6 +358,20 @@ class Corpus(BatchSource):
             self.text.names = [source["name"] for source in saved["sources"]]
         self.progress.reset(tuple(positions))
         self.inherited = TrainedText.load(saved["trained"])
+
+    def _first_generated(self) -> list[Arrays]:
+        """The first training windows of a corpus that has no files."""
+        windows = None if self.text.collections else self.training_windows()
+        return list(map(windows.window, range(windows.compared))) if isinstance(windows, NumberedWindows) else []
+
+    def _check_ids(self, window: Arrays) -> None:
+        tokenizer, targets = self.tokenizer, window["targets"]
+        ids = np.concatenate([window["inputs"], targets[targets != IGNORE]])
+        require(
+            ids.min() >= 0 and ids.max() < tokenizer.vocab_size,
+            f"A window of {type(self).__name__} has ids from {ids.min()} to {ids.max()}, and the tokenizer "
+            f"{tokenizer.name} has 0 to {tokenizer.vocab_size - 1}: change the ids, or --data.tokenizer",
+        )
 
     def _scored_share(self, split: Split) -> float:
         """The share of a split's batches that the trainer's `limit_val_batches` or `limit_test_batches` allows."""

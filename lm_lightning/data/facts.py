@@ -25,6 +25,8 @@ def render(facts: Facts) -> str:
         lines += _chat_lines(facts["name"], facts["conversations"])
     if not lines:  # a generated corpus
         lines = [facts.get("task") or facts["name"]]
+    if "sample" in facts:
+        lines.append(f"sample: {facts['sample'][:SAMPLE_CHARS]!r}")
     if sets := facts.get("validation_sets"):
         lines.append("also scored: " + "; ".join(f"{name}, {size_in_words(size)}" for name, size in sets.items()))
     return printable("\n".join(lines))

@@ -56,7 +56,7 @@ def score(command: str, split: Literal["validation", "test"], prefix: str, argv:
         for logger in run_loggers(trainer):
             logger.close(results)
     if trainer.is_global_zero:
-        _show(results, prefix, corpus)
+        _show(results, prefix, corpus, model.objective.monitor)
         if config.output:
             write_results(config.output, results)
     require(math.isfinite(results[f"{prefix}/loss"]), "the loss is not finite: these weights have diverged")
@@ -91,9 +91,11 @@ def _own_corpus(saved: dict[str, Any], path: str) -> dict[str, Any]:
     """The corpus that a checkpoint was trained on. A checkpoint may name only this package's classes."""
     spec = saved.get(storage.RUN, {}).get("config", {}).get("data") or {"class_path": ""}
     name = spec["class_path"].rpartition(".")[2]
+    require(name, f"choose the corpus to score {path} on, for example with --config configs/data/wikitext.yaml")
     require(
         spec["class_path"].startswith("lm_lightning.data.") and name in data.__all__,
-        f"choose the corpus to score {path} on, for example with --config configs/data/wikitext.yaml",
+        f"choose the corpus to score {path} on. A checkpoint never imports your code, so for its own "
+        f"{spec['class_path']}, add --config with the config.yaml of its run folder",
     )
     arguments = {key: value for key, value in spec["init_args"].items() if key not in ("cache_dir", "num_workers")}
     return {"class_path": f"lm_lightning.data.{name}", "init_args": arguments}
@@ -127,7 +129,7 @@ def _from_checkpoint(config: Namespace, saved: dict[str, Any], stage: str) -> tu
     return model, corpus
 
 
-def _show(results: dict[str, Any], prefix: str, corpus: Corpus) -> None:
+def _show(results: dict[str, Any], prefix: str, corpus: Corpus, monitor: str | None) -> None:
     console.show(
         Corpus="{corpus}, {split} split, protocol {protocol}, window {window}, stride {stride}".format(**results),
         Scored=f"{results[f'{prefix}/tokens']:,} tokens, {results[f'{prefix}/bytes']:,} bytes",
@@ -140,6 +142,10 @@ def _show(results: dict[str, Any], prefix: str, corpus: Corpus) -> None:
     if prefix == "val":
         for name in corpus.validation_sets:
             console.show(Set=f"{name}: {console.describe_scores(results, f'val/{name}')}")
-    console.show(Result=console.describe_scores(results, prefix))
+    scores = console.describe_scores(results, prefix)
+    own = (monitor or "").removeprefix("val/")
+    if own not in console.SCORES and f"{prefix}/{own}" in results:
+        scores += f"; {prefix}/{own} {console.score_text(results[f'{prefix}/{own}'], 4)}"
+    console.show(Result=scores)
     if warning := leaks.mark(results["trained_share"]):
         log.warning(warning)
