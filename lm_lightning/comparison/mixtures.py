@@ -106,8 +106,10 @@ def search(comparison: Comparison, count: int, max_passes: float) -> None:
     shares, scores = np.array([mixtures[name] for name in runs["arm"]]), runs[drawn.terms.metrics].to_numpy()
     law = Law.fit(shares, scores)
     best = law.best(caps, shares)
-    name = f"proposed-{digest(best.tolist())[:4]}"  # more mixtures may move the proposal, which is then another arm
-    test = comparison.round("test", {"own": [], name: _flags(text, best)}, range(1, 1 + comparison.seeds))
+    arms: dict[str, list[str]] = {"own": []}
+    if len(text.phases) > 1 or not np.allclose(best, own, rtol=1e-3, atol=0):
+        arms[f"proposed-{digest(best.tolist())[:4]}"] = _flags(text, best)  # a later proposal is then another arm
+    test = comparison.round("test", arms, range(1, 1 + comparison.seeds))
     comparison.train([test])
 
     path, verdict = comparison.output / "mixture.yaml", _verdict(test)
@@ -117,7 +119,7 @@ def search(comparison: Comparison, count: int, max_passes: float) -> None:
         "The proposed mixture",
         pd.DataFrame({"Source": text.names, "Own": own, "Proposed": best, "Cap": caps}).map(_percent),
         [verdict, f"The weights are in {path}. Pass it to fit as a further --config."],
-        f"A cap is the share at which {budget:,} tokens read a source {max_passes:g} times. "
+        f"A cap is the share at which {budget:,} tokens reach --max_passes {max_passes:g} over a source. "
         "The best weights may differ for a larger model or a longer run.",
         _picture(text.names, law, best, shares, scores),
     )
@@ -158,6 +160,8 @@ def _percent(cell: Any) -> str:
 
 
 def _verdict(test: Round) -> str:
+    if len(test.arms) == 1:
+        return "The law proposes the weights that the config already has."
     standings = test.standings()
     gap = standings[1].gap if len(standings) == 2 else None
     if gap is None:

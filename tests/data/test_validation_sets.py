@@ -109,3 +109,19 @@ def test_a_bad_set_is_refused(sets, message):
         write(f"{name}.txt", text)
     with pytest.raises(UserError, match=message):
         MixedStream([{"path": "a.txt"}, {"path": "b.txt"}], validation_sets=sets, **SETTINGS).check("fit")
+
+
+def test_sets_are_scored_as_running_text_before_and_after_tuning_on_preference_pairs():
+    wiki = prose(1, 9)
+    pairs = [{"prompt": f"Is {n} odd?", "chosen": str(n % 2 == 1), "rejected": "Maybe"} for n in range(40)]
+    write("pairs.jsonl", "\n".join(map(json.dumps, pairs)))
+    flags = ["--model", "GPT", "--model.width", 16, "--model.layers", 1, "--trainer.max_steps", 2, *FLOAT32]
+    flags += ["--sample_tokens", 0]
+    data = ["--data.seq_len", 160, "--data.validation_sets.wiki", write("wiki.txt", wiki)]
+    text = ["--data", "LocalText", "--data.path", write("text.txt", prose(0)), "--data.tokenizer", "bytes"]
+    run("fit", *flags, *text, *data, "--run_dir", "base")
+    tuning = ["--model.init_from", "base", "--objective", "DPO", "--data", "Pairs", "--data.path", "pairs.jsonl"]
+    run("fit", *flags, *tuning, *data, "--run_dir", "tuned")
+    scores = result("tuned")
+    assert scores["before/val/wiki/bpb"] == pytest.approx(result("base")["val/wiki/bpb"]) != scores["val/wiki/bpb"]
+    assert scores["val/wiki/bytes"] == len(wiki) and "val/dpo_loss" in scores
