@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import sys
 from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,7 +19,6 @@ from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.objectives import Objective
-from lm_lightning.step.weights import import_class
 from lm_lightning.training.run.plan import BUDGETS, RunSettings
 
 FLAG = re.compile(r"--\w|-[ch](=|$)")
@@ -57,8 +57,10 @@ class Parser(LightningArgumentParser):
         if not unknown:
             return None
         name, parser, of_class = unknown[1], self, ""
-        if owner := re.search(r"class_path '([\w.]+)'", message):
-            cls = import_class(owner[1])
+        # The message may quote a value from a checkpoint, so the class is looked up and never imported.
+        owner = re.search(r"class_path '([\w.]+)\.(\w+)'", message)
+        cls = vars(sys.modules[owner[1]]).get(owner[2]) if owner and owner[1] in sys.modules else None
+        if isinstance(cls, type):
             if cls in (Corpus, LanguageModel):
                 return f"{name} must come after the --config that chooses the class it belongs to"
             section = next((key for key, base in SECTIONS.items() if issubclass(cls, base)), "model")
