@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from jsonargparse import Namespace
@@ -30,13 +30,7 @@ from lm_lightning.training.run.source import source_digests
 MOST_ARMS = 100
 SAMPLED_TOKENS = 2**19  # for the bytes in a token
 
-
-class Entry(NamedTuple):
-    """An arm as the command line asks for it."""
-
-    name: str
-    file: str
-    flags: list[str]  # its own, which come after everyone's
+Entry = tuple[str, str, list[str]]  # an arm's name, its config file, and its own flags, which come after everyone's
 
 
 def grid(files: list[str], varied: dict[str, list[str]]) -> list[Entry]:
@@ -48,7 +42,7 @@ def grid(files: list[str], varied: dict[str, list[str]]) -> list[Entry]:
         require(len(entries) < MOST_ARMS, f"the grid has over {MOST_ARMS} arms: vary fewer options, or fewer values")
         own = [f"{label}={_shortened(value)}" for label, value in zip(labels, values, strict=True)]
         name = ",".join([Path(file).stem, *own])
-        entries.append(Entry(name, file, [f"--{key}={value}" for key, value in zip(varied, values, strict=True)]))
+        entries.append((name, file, [f"--{key}={value}" for key, value in zip(varied, values, strict=True)]))
     return entries
 
 
@@ -60,7 +54,9 @@ def _shortened(value: str) -> str:
 
 @dataclass
 class Arm:
-    entry: Entry
+    name: str
+    file: str
+    flags: list[str]
     given: Namespace  # its options, before any is adjusted to its weights or its tokenizer
     config: dict[str, Any]  # the complete config of its runs
     corpus: Corpus
@@ -70,25 +66,17 @@ class Arm:
     code: dict[str, str]  # digests of its source, and of any weights that it starts from or is taught by
 
     @property
-    def name(self) -> str:
-        return self.entry.name
-
-    @property
     def stem(self) -> str:
         """The name in a form that any file system takes. A value may hold a path, or a whole list."""
         plain = re.sub(r"[^\w.,=+-]+", "_", self.name)[:60]
-        return f"{plain}-{digest(self.name)[:6]}" if self.entry.flags and plain != self.name else self.name
+        return f"{plain}-{digest(self.name)[:6]}" if self.flags and plain != self.name else self.name
 
     @property
     def tokens(self) -> int | None:
         """The budget of a run, unless only the clock ends it."""
         return self.plan.steps * self.plan.step_tokens if self.plan.steps < ENDLESS else None
 
-    @property
-    def flops(self) -> float | None:
-        return self.tokens and self.tokens * self.flops_per_token
-
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """The options under the names of their flags. One whose value is a dict stays whole."""
         values = {name.replace(".init_args", ""): value for name, value in self.given.items()}
@@ -108,7 +96,7 @@ class Arm:
         with closing(batches):
             windows, _ = next(batches)
             stop.set()
-        require(windows.get("bytes", windows["inputs"][:0]).any(), f"the windows of {self.name} count no `bytes`")
+        require("bytes" in windows, f"the windows of {self.name} count no `bytes`, so no arm can read as many")
         return float(windows["bytes"].sum() / windows["inputs"].size)
 
     def read_as_much_as(self, first: "Arm") -> None:
@@ -151,4 +139,4 @@ def build_arm(entry: Entry, given: Namespace, parser: options.Parser, check: Cal
             code["init_from"] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
     check(model)
     plan = building.build_plan(config, corpus)
-    return Arm(entry, given, plain, corpus, plan, is_trained, model.flops_per_token(corpus.seq_len), code)
+    return Arm(*entry, given, plain, corpus, plan, is_trained, model.flops_per_token(corpus.seq_len), code)

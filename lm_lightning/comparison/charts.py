@@ -2,15 +2,12 @@
 
 import io
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
-from numpy.typing import ArrayLike
 
 from lm_lightning.errors import printable
 
@@ -18,7 +15,6 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#3
 DASHES = ("-", "--", ":", "-.")
 STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "axes.grid": True, "grid.color": "#e6eaef"}
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.formatter.useoffset": False}
-MOST_POINTS, MOST_DOTS = 150, 20
 
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -32,19 +28,6 @@ def panels(count: int) -> tuple[Figure, list[Axes]]:
 def style(names: list[str], name: str) -> dict[str, Any]:
     dashes, colour = divmod(names.index(name), len(COLOURS))
     return {"color": COLOURS[colour], "linestyle": DASHES[dashes % len(DASHES)], "label": printable(name)}
-
-
-def draw_seeds(axes: Axes, curves: Sequence[tuple[ArrayLike, ArrayLike]], line: dict[str, Any]) -> None:
-    """Draw the mean of the seeds' curves, and the band between their extremes."""
-    count = max(np.size(xs) for xs, _ in curves)  # with a time budget, seeds stop at different steps
-
-    def resampled(values: Any) -> list[float]:
-        stretched = np.interp(np.linspace(0, len(values) - 1, count), np.arange(len(values)), values)
-        return [part.mean() for part in np.array_split(stretched, min(count, MOST_POINTS))]
-
-    xs, ys = np.mean([resampled(xs) for xs, _ in curves], 0), np.array([resampled(ys) for _, ys in curves])
-    axes.plot(xs, ys.mean(0), marker="." if count <= MOST_DOTS else "", **line)
-    axes.fill_between(xs, ys.min(0), ys.max(0), color=line["color"], alpha=0.16, linewidth=0)
 
 
 def label(axes: Axes, x_title: str, y_title: str, log_base: int | None = None) -> None:

@@ -7,25 +7,23 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import torch
 
+from lm_lightning.errors import printable
 from lm_lightning.training.callbacks.signals import STOP_SIGNALS, Stopped
 
 PRELOADED = ["lm_lightning.cli.commands.fit", "torch._dynamo", "torch.utils.tensorboard"]
+POLL_SECONDS = 0.2
 PLAIN_OUTPUT = {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     """The hardware for one run at a time."""
 
     gpus: str | None = None  # its CUDA_VISIBLE_DEVICES, if the runs share out the GPUs
@@ -44,125 +42,85 @@ def slots(accelerator: Any, devices: Any, world_size: int) -> list[Slot]:
     return [Slot(",".join(names[at : at + world_size])) for at in range(0, gpus - world_size + 1, world_size)]
 
 
+class Child(NamedTuple):
+    exit_code: Callable[[], int | None]  # None while it runs
+    stop: Callable[[], None]  # sends SIGTERM
+
+
 class Workers:
     """Starts runs in free slots, and reports them as they end. In `stopping_on_signals`, a signal saves them all."""
 
     def __init__(self, slots: list[Slot]) -> None:
         self.free = list(slots)
-        self.running: dict[Any, tuple[Slot, Callable[[], None]]] = {}  # by key: the slot, and how to stop the run
-        self._ended: SimpleQueue[tuple[Any, str | None]] = SimpleQueue()
-        self._caught: list[int] = []
+        self.running: dict[Hashable, tuple[Child, Slot, Path]] = {}
+        self._caught: int | None = None
 
-    def start(self, key: Any, arguments: list[str], log: Path) -> None:
+    def start(self, key: Hashable, arguments: list[str], log: Path) -> None:
         slot = self.free.pop(0)
         log.parent.mkdir(parents=True, exist_ok=True)
-        self.running[key] = slot, launch(arguments, log, slot, lambda reason: self._ended.put((key, reason)))
+        self.running[key] = launch(["fit", *arguments], log, slot), slot, log
         if self._caught:
-            self.running[key][1]()
+            self.running[key][0].stop()
 
     def wait(self) -> tuple[Any, str | None]:
         """The key of the next run to end and, if it failed, the reason. After a signal, raise `Stopped` instead."""
         while self.running:
-            with suppress(Empty):  # on Windows, a wait with no timeout does not notice signals
-                key, reason = self._ended.get(timeout=0.5)
-                self.free.append(self.running.pop(key)[0])
-                if not self._caught:
-                    return key, reason
-        raise Stopped(self._caught[0])
+            for key, (child, slot, log) in list(self.running.items()):
+                code = child.exit_code()
+                if sys.stderr.isatty():
+                    width, line = shutil.get_terminal_size().columns - 1, _last_words(log) if code is None else ""
+                    print(f"  {line}"[:width].ljust(width), end="\r", file=sys.stderr, flush=True)
+                if code is not None:
+                    del self.running[key]
+                    self.free.append(slot)
+                if code is not None and not self._caught:
+                    reason = f"ended by {signal.Signals(-code).name}" if code < 0 else _last_words(log)
+                    return key, reason if code else None
+            time.sleep(POLL_SECONDS)
+        raise Stopped(self._caught or signal.SIGTERM)
 
     @contextmanager
     def stopping_on_signals(self) -> Iterator[None]:
-        def forward(signum: int, _: object) -> None:
-            self._caught.append(signum)
-            self._stop_all()
+        def stop_all(signum: int | None = None, _: object = None) -> None:
+            self._caught = self._caught or signum
+            for child, _, _ in self.running.values():
+                child.stop()  # the terminal sends SIGINT too, and a second SIGINT would stop a run without saving
 
-        previous = {signum: signal.signal(signum, forward) for signum in STOP_SIGNALS}
+        previous = {signum: signal.signal(signum, stop_all) for signum in STOP_SIGNALS}
         try:
             yield
         finally:
-            if not self._caught:
-                self._stop_all()  # after an error here, no run is left behind
+            stop_all()  # after an error here, no run is left behind
             for signum, handler in previous.items():
                 signal.signal(signum, handler)
 
-    def _stop_all(self) -> None:
-        for _, stop in self.running.values():
-            stop()  # with SIGTERM: the terminal sends SIGINT too, and a second SIGINT would stop a run without saving
 
-
-def launch(arguments: list[str], log: Path, slot: Slot, on_exit: Callable[[str | None], None]) -> Callable[[], None]:
-    """Start `fit`, and append its output to `log`. Return a function that stops it."""
+def launch(argv: list[str], log: Path, slot: Slot) -> Child:
+    """Start a command, and append its output to `log`."""
     environment = os.environ | PLAIN_OUTPUT | ({"CUDA_VISIBLE_DEVICES": slot.gpus} if slot.gpus else {})
-    output, wait, stop = (_fork if slot.fork else _spawn)(["fit", *arguments], environment)
-
-    def follow() -> None:
-        try:
-            reason = _copy(output, log)
-        except OSError as error:  # closing its output ends the run too
-            reason = f"cannot write {log}: {error.strerror}"
-        _status("")
-        code = wait()
-        on_exit(
-            f"ended by {signal.Signals(-code).name}" if code < 0 else (reason or f"exit code {code}") if code else None
-        )
-
-    threading.Thread(target=follow, daemon=True).start()
-    return stop
-
-
-Child = tuple[IO[str], Callable[[], int], Callable[[], None]]
-"""A process's output, a function that waits for its exit code, and one that sends it SIGTERM."""
-
-
-def _spawn(argv: list[str], environment: dict[str, str]) -> Child:
-    command = [sys.executable, "-m", "lm_lightning", *argv]
-    child: Any = subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment, encoding="utf-8", errors="replace"
-    )
-    return child.stdout, child.wait, child.terminate
-
-
-def _fork(argv: list[str], environment: dict[str, str]) -> Child:
-    """Fork from a server that has only imported the libraries. A short run would spend most of its time on that."""
+    with log.open("a") as output:
+        if not slot.fork:
+            command = [sys.executable, "-m", "lm_lightning", *argv]
+            spawned = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+            return Child(spawned.poll, spawned.terminate)
     context: Any = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    reader, writer = os.pipe()
-    with Connection(writer, readable=False) as output:
-        child = context.Process(target=_forked_main, args=(argv, environment, output))
-        child.start()
-
-    def wait() -> int:
-        child.join()
-        return child.exitcode
-
-    return os.fdopen(reader, encoding="utf-8", errors="replace"), wait, child.terminate
+    context.set_forkserver_preload(PRELOADED)  # a short run would spend most of its time on these imports
+    forked = context.Process(target=_forked_main, args=(argv, environment, log))
+    forked.start()
+    return Child(lambda: forked.exitcode, forked.terminate)
 
 
-def _forked_main(argv: list[str], environment: dict[str, str], output: Connection) -> None:
+def _forked_main(argv: list[str], environment: dict[str, str], log: Path) -> None:
     os.environ.clear()
     os.environ.update(environment)
-    for name, number in (("stdout", 1), ("stderr", 2)):
-        os.dup2(output.fileno(), number)
-        setattr(sys, name, os.fdopen(number, "w", buffering=1, encoding="utf-8", closefd=False))
-    output.close()
+    sys.stdout = sys.stderr = log.open("a", buffering=1, encoding="utf-8")
+    for descriptor in (1, 2):
+        os.dup2(sys.stdout.fileno(), descriptor)
     sys.argv = ["lm-lightning", *argv]
     importlib.import_module("lm_lightning.__main__").main()
 
 
-def _copy(output: IO[str], log: Path) -> str:
-    """Copy a run's output to its log. Return its error message, or else its last line."""
-    reason = last = ""
-    with output, log.open("a", buffering=1, encoding="utf-8") as file:
-        for line in output:
-            file.write(line)
-            last = line.strip() or last
-            reason = last.removeprefix("error: ") if line.startswith("error: ") else reason
-            if line.startswith("step "):
-                _status(last)
-    return reason or last
-
-
-def _status(text: str) -> None:
-    if sys.stderr.isatty():
-        width = shutil.get_terminal_size().columns - 1
-        print(f"  {text}"[:width].ljust(width), end="\r", file=sys.stderr, flush=True)
+def _last_words(log: Path) -> str:
+    """The last line of a log or, if it ends with an error and its remedy, that error."""
+    lines = log.read_text("utf-8", errors="replace").strip().splitlines()[-3:] or [""]
+    return printable(next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1]))

@@ -3,16 +3,16 @@
 Other settings or text are refused. Runs of other code move to `earlier/`, and come back if the edit is undone.
 """
 
-import glob
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from lm_lightning import migrate, storage
 from lm_lightning.comparison import scores
 from lm_lightning.comparison.arms import Arm
-from lm_lightning.comparison.fairness import COSMETIC
 from lm_lightning.comparison.rounds import Round, code_of
+from lm_lightning.comparison.terms import COSMETIC
 from lm_lightning.data.cache import digest
 from lm_lightning.errors import UserError, first_few, require
 from lm_lightning.training.hardware import training_precision
@@ -46,7 +46,7 @@ def update(output: Path, rounds: list[Round], *, dry_run: bool) -> list[str]:
         arms, label = record["rounds"].setdefault(each.terms.label, {}), each.terms.label
         for arm in each.arms:
             now = {"settings": _settings(arm), "code": arm.code}
-            runs = [run for run in _runs_in(output / "runs" / label, arm) if _has_started(run)]
+            runs = _runs_in(output / "runs" / label, arm)
             before = arms.get(arm.name, now) if runs else now
             assumed = arm.code | before["code"]
             changes = _changes(before["settings"], now["settings"], is_edited=assumed != arm.code)
@@ -56,9 +56,9 @@ def update(output: Path, rounds: list[Round], *, dry_run: bool) -> list[str]:
                 code = code_of(scores.read_results(run), assumed)
                 if code != arm.code:
                     edited[arm.name] = True
-                    shelf = _shelf(output, before | {"code": code})
+                    shelf = output / "earlier" / digest(before | {"code": code})[:8]
                     leaving.append((run.path, shelf / run.path.relative_to(output / "runs")))
-            shelf = _shelf(output, now)
+            shelf = output / "earlier" / digest(now)[:8]
             for run in _runs_in(shelf / label, arm):
                 returning.append((run.path, output / "runs" / run.path.relative_to(shelf)))
             arms[arm.name] = now
@@ -66,21 +66,20 @@ def update(output: Path, rounds: list[Round], *, dry_run: bool) -> list[str]:
         for source, target in leaving:
             while target.exists():
                 target = target.with_name(f"_{target.name}")
-            _move(source, target)
+            os.renames(source, target)
         storage.write_text(output / NAME, json.dumps(record, indent=2) + "\n")
         for source, target in returning:
             if not target.exists():
-                _move(source, target)
+                os.renames(source, target)
     return list(edited)
 
 
 def earlier_results(each: Round) -> list[str]:
     """What the arms scored before their code was edited, oldest first."""
-    notes = []
+    notes, tuning = [], "-seed0" if each.tune else ""
     for shelf in sorted(each.output.glob("earlier/*"), key=lambda path: path.stat().st_mtime):
         for arm in each.arms:
-            runs = _runs_in(shelf / each.terms.label, arm)
-            ranked = [run for run in runs if int(run.path.name.rpartition("-seed")[2]) in each.seeds]
+            ranked = [run for run in _runs_in(shelf / each.terms.label, arm) if run.path.name[-6:] != tuning]
             for standing in scores.rank([(arm, [*ranked])], each.terms.metrics):
                 result = f"{standing.bpb:.4f} (seeds: {len(standing.runs)})"
                 notes.append(f"Before the edit, {arm.name} scored {result}. Those runs are in {shelf}.")
@@ -111,18 +110,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any], *, is_edited: bool) ->
 
 
 def _runs_in(folder: Path, arm: Arm) -> list[RunFolder]:
-    paths = [path for rate in ("", "rate-x*/") for path in folder.glob(f"{rate}{glob.escape(arm.stem)}-seed*")]
-    return [RunFolder(path) for path in sorted(paths) if path.name.removeprefix(f"{arm.stem}-seed").isdecimal()]
-
-
-def _has_started(run: RunFolder) -> bool:
-    return run.result.exists() or run.last.exists() or run.diverged.exists()
-
-
-def _shelf(output: Path, version: dict[str, Any]) -> Path:
-    return output / "earlier" / digest(version)[:8]
-
-
-def _move(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    source.rename(target)
+    """An arm's runs that have a checkpoint or an outcome, at any rate."""
+    paths = [*folder.glob("*-seed[0-9]*"), *folder.glob("rate-x*/*-seed[0-9]*")]
+    runs = [RunFolder(path) for path in sorted(paths) if path.name.rpartition("-seed")[0] == arm.stem]
+    return [run for run in runs if run.result.exists() or run.last.exists() or run.diverged.exists()]

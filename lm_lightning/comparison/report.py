@@ -27,13 +27,15 @@ class Section:
 
 
 def write(parts: list[Section], output: Path) -> None:
-    for name in ("scaling", "probes", "sweep"):  # an earlier command with other options may have left one
+    for name in ("table", "scaling", "probes", "sweep"):  # an earlier command with other options may have left one
         (output / f"{name}.csv").unlink(missing_ok=True)
     for name in {name for part in parts for name in part.sheets}:
         frame = pd.concat(part.sheets[name] for part in parts if name in part.sheets)
-        storage.write_text(output / f"{name}.csv", spreadsheet(frame))
+        frame = frame.replace(r"^([\s=+@-])", r"'\1", regex=True)  # or a spreadsheet would run the text as a formula
+        storage.write_text(output / f"{name}.csv", frame.to_csv(index=False, lineterminator="\n"))
     storage.write_text(output / "table.md", markdown(parts))
-    storage.write_text(output / "report.html", page(parts))
+    page = jinja2.Template(files(__package__).joinpath("page.html").read_text("utf-8"), autoescape=True)
+    storage.write_text(output / "report.html", printable(page.render(sections=parts, svg=charts.svg)))
     print(printable(f"\n{terminal(parts)}\n\nCurves and samples: {output / 'report.html'}"))
 
 
@@ -67,15 +69,3 @@ def _escaped(text: object) -> str:
     """Escape markup with character references. Some Markdown dialects ignore a backslash before `<`."""
     marks = r"[<>&|*`\[\]\\~$]|(?<![^\W_])_|_(?![^\W_])|^[#=]|^[+-](?!\d)"
     return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", printable(" ".join(str(text).split())))
-
-
-def spreadsheet(frame: pd.DataFrame) -> str:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    return frame.replace(r"^([\s=+@-])", r"'\1", regex=True).to_csv(index=False, lineterminator="\n")
-
-
-def page(parts: list[Section]) -> str:
-    """One file, with no scripts and nothing to fetch."""
-    template = files(__package__).joinpath("page.html").read_text("utf-8")
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
-    return printable(environment.from_string(template).render(sections=parts, svg=charts.svg))

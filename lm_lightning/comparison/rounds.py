@@ -17,10 +17,6 @@ FURTHEST_POWER = 10
 SOLVED = 0.99  # at this accuracy on a probe, a better rate could show nothing more
 
 
-def factor(power: int) -> str:
-    return f"x{2.0**power:g}"
-
-
 def code_of(results: dict[str, Any], assumed: dict[str, str]) -> dict[str, str]:
     """The digests of the code that a run used. Where it does not say, they are the `assumed` ones."""
     return {key: results.get(key, value).removeprefix("unknown then ") for key, value in assumed.items()}
@@ -77,22 +73,16 @@ class Round:
     failures: dict[Run, str] = field(default_factory=dict)  # of this command; the next one tries them again
 
     def run(self, arm: Arm, power: int, seed: int) -> Run:
-        rate = f"rate-{factor(power)}" if power else ""
+        rate = f"rate-x{2.0**power:g}" if power else ""
         return Run(self.output / "runs" / self.terms.label / rate / f"{arm.stem}-seed{seed}", arm, power, seed)
 
     def sweep(self, arm: Arm) -> Sweep:
         if not self.tune:
             return Sweep({}, 0, [])
-        bpb: dict[int, float] = {}
-        solved: set[int] = set()
-        while (sweep := search(bpb, solved)).pending:
-            runs = [self.run(arm, power, 0) for power in sweep.pending]
-            ended = {run.power: run.results for run in runs if run.results or run.folder.diverged.exists()}
-            if not ended:
-                break
-            bpb |= {power: scores.score(results, self.terms.metrics) for power, results in ended.items()}
-            solved |= {power for power, results in ended.items() if (results.get("val/accuracy") or 0) >= SOLVED}
-        return sweep
+        runs = [self.run(arm, power, 0) for power in range(-FURTHEST_POWER, FURTHEST_POWER + 1)]
+        ended = {run.power: run.results for run in runs if run.results or run.folder.diverged.exists()}
+        solved = {power for power, results in ended.items() if (results.get("val/accuracy") or 0) >= SOLVED}
+        return search({power: scores.score(results, self.terms.metrics) for power, results in ended.items()}, solved)
 
     def ranked_runs(self, arm: Arm) -> list[Run]:
         best = self.sweep(arm).best
@@ -103,25 +93,22 @@ class Round:
         runs = [self.run(arm, power, 0) for power in self.sweep(arm).pending] + self.ranked_runs(arm)
         return [run for run in runs if not run.results and run not in self.failures]
 
+    def next_runs(self) -> list[Run]:
+        """Seed by seed, so that a change in the machine's load affects all arms alike."""
+        return sorted((run for arm in self.arms for run in self.wanted(arm)), key=lambda run: run.seed)
+
     def to_do(self, arm: Arm) -> int:
         """The least number of runs that an arm still needs. A search that widens needs more."""
         return len(self.wanted(arm)) + (len(self.seeds) if self.sweep(arm).pending else 0)
 
     def standings(self) -> list[scores.Standing]:
         entries = [(arm, [run.folder if run.results else None for run in self.ranked_runs(arm)]) for arm in self.arms]
-        return scores.rank(entries, self.terms.metrics)
+        return scores.rank(entries, self.terms.metrics) if entries else []
 
     def runs(self) -> pd.DataFrame:
         """A row for each run that has a score: its `arm`, its `seed`, the `bpb` that ranks it, and its result.json."""
-        rows = [
-            run.results | {"arm": arm.name, "seed": run.seed, "bpb": scores.score(run.results, self.terms.metrics)}
-            for arm in self.arms
-            for run in self.ranked_runs(arm)
-        ]
-        return pd.DataFrame([row for row in rows if math.isfinite(row["bpb"])])
-
-    def name(self, run: Run) -> str:
-        return run.path.relative_to(self.output / "runs").as_posix()
+        frames = [each.runs.assign(arm=each.name, seed=each.runs.index + self.seeds.start) for each in self.standings()]
+        return pd.concat(frames or [pd.DataFrame()], ignore_index=True)
 
     def problems(self) -> list[str]:
         """Every reason for which an arm is missing from this round, or lacks a seed."""
@@ -132,9 +119,8 @@ class Round:
                     failures[run] = f"it has no finite {', '.join(self.terms.metrics)}"
             sweep = self.sweep(arm)
             if sweep.best is None and sweep.at_edge:
-                where = f" in {self.terms.label}" if self.terms.label else ""
-                problems.append(f"{arm.name} diverged at every rate{where}, down to {factor(min(sweep.bpb))} its own")
-        return problems + [f"{self.name(run)} failed (see its log.txt): {reason}" for run, reason in failures.items()]
+                problems.append(f"{arm.name} diverged at every rate, down to {self.run(arm, min(sweep.bpb), 0).path}")
+        return problems + [f"{run.path} failed (see its log.txt): {reason}" for run, reason in failures.items()]
 
     @property
     def arms(self) -> list[Arm]:

@@ -23,6 +23,7 @@ class PowerLaw:
     spread: float  # the sum of the squared distances of log cost from its mean
     variance: float  # of a run's log BPB around the line; NaN if there are too few runs to tell
     t: float  # the standard errors in a margin
+    slope_margin: float
 
     @classmethod
     def fit(cls, costs: ArrayLike, bpbs: ArrayLike, sizes: ArrayLike, level: float) -> Self | None:
@@ -37,17 +38,8 @@ class PowerLaw:
         # More seeds average away their noise, but not a bend in the curve. So the larger of the two counts.
         parts = ((errors - bends, len(x) - count), (bends, count - 2))
         variance = max((np.square(each).sum() / freedom for each, freedom in parts if freedom), default=math.nan)
-        t = stats.t.isf(level / 2, len(x) - 2)
-        return cls(costs, (x.mean(), y.mean()), line.slope, len(x) * x.var(), variance, t)
-
-    @property
-    def slope_margin(self) -> float:
-        return self.t * math.sqrt(self.variance / self.spread)
-
-    @property
-    def falls(self) -> bool:
-        """Whether BPB falls with cost by more than the noise."""
-        return self.slope + self.slope_margin < 0
+        t, spread = stats.t.isf(level / 2, len(x) - 2), len(x) * x.var()
+        return cls(costs, (x.mean(), y.mean()), line.slope, spread, variance, t, t * math.sqrt(variance / spread))
 
     def at(self, costs: NDArray) -> tuple[NDArray, NDArray, NDArray]:
         """The fitted BPB, and the ends of its confidence interval."""
@@ -55,12 +47,6 @@ class PowerLaw:
         margin = np.nan_to_num(self.t * np.sqrt(self.variance * (1 / len(self.costs) + offset**2 / self.spread)))
         line = self.centre[1] + self.slope * offset
         return np.exp(line), np.exp(line - margin), np.exp(line + margin)
-
-    @property
-    def reach(self) -> tuple[float, float]:
-        """The fitted BPB at the highest cost that was run, and at the lowest."""
-        best, worst = self.at(np.array([self.costs.max(), self.costs.min()]))[0]
-        return float(best), float(worst)
 
     def log_cost_of(self, bpb: float) -> tuple[float, float]:
         """The log of the cost at which the line reaches `bpb`, and its margin, from Fieller's theorem."""
@@ -80,21 +66,19 @@ class Match:
     low: float | None = None
     high: float | None = None
 
-    def __str__(self) -> str:
-        if self.ratio is None:
-            return self.verdict.partition(":")[0]
-        return f"{self.ratio:.2f}x ({self.low:.2f} to {self.high:.2f})"
-
 
 def match(ours: PowerLaw | None, baseline: PowerLaw | None) -> Match:
     """Compare the costs in the middle of the range of BPB that both were seen to reach."""
     if ours is None or baseline is None or math.isnan(ours.variance + baseline.variance):
         return Match("cannot tell: too few sizes or seeds")
-    if not (ours.falls and baseline.falls):
+    if any(law.slope + law.slope_margin >= 0 for law in (ours, baseline)):
         return Match("cannot tell: no clear slope")
-    best, worst = max(ours.reach[0], baseline.reach[0]), min(ours.reach[1], baseline.reach[1])
+    lows, highs = zip(
+        *(law.at(np.array([law.costs.max(), law.costs.min()]))[0] for law in (ours, baseline)), strict=True
+    )
+    best, worst = max(lows), min(highs)
     if best > worst:
-        side = "below" if ours.reach[1] == worst else "above"
+        side = "below" if highs[0] == worst else "above"
         return Match(f"cannot tell without extrapolating: all of its BPB is {side} the baseline's")
     bpb = math.sqrt(best * worst)
     (cost, margin), (base_cost, base_margin) = ours.log_cost_of(bpb), baseline.log_cost_of(bpb)

@@ -21,22 +21,13 @@ AXES = {"train/tokens": "Training tokens", "perf/flops": "Training FLOPs", "perf
 class Standing:
     arm: Arm
     runs: pd.DataFrame  # a row for each finished run: its result.json, its `folder`, and the `bpb` that ranks it
+    name: str
+    bpb: float
     gap: Gap | None = None  # to the best arm, for which it stays None
-
-    @property
-    def name(self) -> str:
-        return self.arm.name
-
-    @property
-    def bpb(self) -> float:
-        return self.mean("bpb")
 
     def mean(self, key: str) -> float:
         """The mean over the seeds, or NaN if no run has the key."""
         return float(self.runs[key].astype(float).mean()) if key in self.runs else np.nan
-
-    def histories(self) -> list[pd.DataFrame]:
-        return [_history(folder) for folder in self.runs["folder"]]
 
 
 def read_results(folder: RunFolder) -> dict[str, Any]:
@@ -52,12 +43,10 @@ def score(results: dict[str, Any], metrics: Sequence[str]) -> float:
     return float(np.mean([np.inf if results.get(key) is None else results[key] for key in metrics]))
 
 
-def _history(folder: RunFolder) -> pd.DataFrame:
+def history(folder: RunFolder) -> pd.DataFrame:
     """A run's metrics.csv. A validation can fall between two logged steps, so its FLOPs and time are interpolated."""
-    remedy = f"remove {folder.path} to run it again"
-    require(folder.metrics.exists(), f"{folder.metrics} is missing: {remedy}")
-    frame = pd.DataFrame(read_metrics(folder.metrics).values())
-    require("train/tokens" in frame, f"{folder.metrics} has no train/tokens: {remedy}")
+    frame = pd.DataFrame(read_metrics(folder.metrics).values() if folder.metrics.exists() else [])
+    require("train/tokens" in frame, f"{folder.metrics} is missing or damaged: remove {folder.path} to run it again")
     frame = frame.reindex(columns=frame.columns.union(list(AXES))).dropna(subset="train/tokens")
     for axis in ("perf/flops", "perf/train_seconds"):
         known = frame.dropna(subset=axis)
@@ -72,7 +61,8 @@ def rank(entries: list[tuple[Arm, list[RunFolder | None]]], metrics: Sequence[st
         results = {place: read_results(each) | {"folder": each} for place, each in enumerate(folders) if each}
         rows = {place: row | {"bpb": score(row, metrics)} for place, row in results.items()}
         if rows := {place: row for place, row in rows.items() if np.isfinite(row["bpb"])}:
-            standings.append(Standing(arm, pd.DataFrame(rows.values(), index=list(rows))))
+            runs = pd.DataFrame(rows.values(), index=list(rows))
+            standings.append(Standing(arm, runs, arm.name, runs["bpb"].mean()))
     standings.sort(key=lambda standing: standing.bpb)
     table = pd.DataFrame([standing.runs["bpb"] for standing in standings]).to_numpy()
     for place, standing in enumerate(standings[1:], 1):

@@ -45,7 +45,7 @@ class Comparison:
 
     def round(self, label: str, arms: dict[str, list[str]], seeds: range) -> Round:
         """A round whose arms are the first config, each with its own flags of `fit`."""
-        entries = [Entry(name, self.request.files[0], flags) for name, flags in arms.items()]
+        entries = [(name, self.request.files[0], flags) for name, flags in arms.items()]
         made = self._round(Terms(label), entries, seeds, "".join(self.request.sizes[:1]))
         require(made.arms, "\n".join(made.terms.left_out))
         return made
@@ -81,8 +81,7 @@ class Comparison:
     def report(self, rounds: list[Round], extra: Sequence[report.Section] = ()) -> None:
         """Write the reports on these rounds. Then raise what went wrong in any round."""
         problems = [problem for each in self.trained for problem in each.problems()]
-        if parts := sections.all_sections(rounds, problems, extra):
-            report.write(parts, self.output)
+        report.write(sections.all_sections(rounds, problems, extra), self.output)
         if any(each.failures for each in self.trained):
             problems.append("The same command tries the unfinished runs again")
         require(not problems, "\n".join(problems))
@@ -91,7 +90,7 @@ class Comparison:
         owners: dict[Run, Round] = {}
         with workers.stopping_on_signals():
             while True:
-                wanted = [(each, run) for each in rounds for run in _in_order(each) if run not in workers.running]
+                wanted = [(each, run) for each in rounds for run in each.next_runs() if run not in workers.running]
                 for each, run in wanted[: len(workers.free)]:
                     owners[run] = each
                     to_do = sum(other.to_do(arm) for other in rounds for arm in other.arms) - len(workers.running)
@@ -105,7 +104,7 @@ class Comparison:
                 is_bad_rate = owners[run].tune and run.seed == 0 and run.folder.diverged.exists()
                 if reason and not is_bad_rate:
                     owners[run].failures[run] = reason
-                    log.warning(f"{owners[run].name(run)} failed (see its log.txt): {reason}")
+                    log.warning(f"{run.path} failed (see its log.txt): {reason}")
 
     def _arguments(self, run: Run) -> list[str]:
         path = self.output / "settings" / run.path.parent.relative_to(self.output / "runs") / f"{run.arm.stem}.yaml"
@@ -116,9 +115,3 @@ class Comparison:
         if hardware.is_cpu(trainer["accelerator"]) and not (trainer["precision"] or trainer["plugins"]):
             arguments.append(f"--trainer.precision={record.read(self.output)['cpu_precision']}")
         return arguments
-
-
-def _in_order(each: Round) -> list[Run]:
-    """Seed by seed, so that a change in the machine's load affects all arms alike."""
-    runs = [run for arm in each.arms for run in each.wanted(arm)]
-    return sorted(runs, key=lambda run: (run.seed, abs(run.power), run.power))

@@ -27,14 +27,15 @@ def started(monkeypatch):
     """The runs that were started, which stay in this process."""
     names = []
 
-    def fit_here(arguments, log, slot, on_exit):
+    def fit_here(argv, log, slot):
         names.append(log.parent.relative_to("out/runs").as_posix())
         try:
-            run("fit", *arguments)
-            on_exit(None)
+            run(*argv)
         except UserError as error:
-            on_exit(str(error))
-        return lambda: None
+            log.write_text(f"error: {error}")
+            return process.Child(lambda: 1, lambda: None)
+        log.touch()
+        return process.Child(lambda: 0, lambda: None)
 
     monkeypatch.setattr(process, "launch", fit_here)
     return names

@@ -10,9 +10,10 @@ FLAGS = ["--data.path", "text.txt", "--data.val_bytes=300", "--sample_tokens", "
 
 
 def write_config(name, model, arguments, data, **rest):
-    data = {"class_path": "lm_lightning.data.LocalText", "init_args": data}
+    if data is not None:
+        rest["data"] = {"class_path": "lm_lightning.data.LocalText", "init_args": data}
     model = {"class_path": f"lm_lightning.models.{model}", "init_args": {"width": 16, "layers": 1} | arguments}
-    Path(f"{name}.yaml").write_text(yaml.safe_dump({"model": model, "data": data} | rest))
+    Path(f"{name}.yaml").write_text(yaml.safe_dump({"model": model} | rest))
 
 
 def table():

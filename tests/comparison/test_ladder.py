@@ -13,7 +13,7 @@ from lm_lightning import UserError
 from lm_lightning.comparison import process
 from lm_lightning.comparison.rounds import search
 from lm_lightning.comparison.scaling import PowerLaw, match
-from tests.comparison.folders import FLAGS, result, sheet, write_config
+from tests.comparison.folders import FLAGS, result, sheet, table, write_config
 from tests.runs import run, saved
 
 
@@ -37,9 +37,8 @@ def test_the_search_ends_at_its_limit():
 
 def law(multiple, rng, noise=0.005, slope=-0.1, costs=(1e9, 1e10, 1e11)):
     """Runs of a config that needs `multiple` times the cost of the baseline."""
-    return PowerLaw.fit(
-        [[(cost, 20 * (cost / multiple) ** slope * math.exp(rng.normal(0, noise))) for _ in range(3)] for cost in costs]
-    )
+    costs = np.repeat(costs, 3)
+    return PowerLaw.fit(costs, 20 * (costs / multiple) ** slope * np.exp(rng.normal(0, noise, len(costs))), costs, 0.05)
 
 
 def test_the_interval_of_a_match_holds_the_true_multiple_nineteen_times_in_twenty():
@@ -65,24 +64,27 @@ def test_runs_are_spread_over_the_gpus(monkeypatch):
     assert len(process.slots("auto", 1, 1)) == 5 and len(process.slots("cpu", 1, 1)) == 1
 
 
-def test_tuning_runs_the_seeds_at_the_best_rate_and_repeats_nothing(configs, started, capsys):
+def test_tuning_ranks_fresh_seeds_at_the_best_rate_and_repeats_nothing(configs, started, capsys):
     write_config("a", "GPT", {"optim": {"lr": 0.02, "warmup": 0}}, {"tokenizer": "bytes", "seq_len": 16})
-    command = ["compare", "a.yaml", "--tune", "--max_tokens", 512, "--seeds", 2, "--val_every", 9, *FLAGS]
+    command = ["compare", "a.yaml", "--tune", "--max_tokens", 512, "--seeds", 2, "--val_every", 99, *FLAGS]
     run(*command, "--dry_run")
-    assert "To do: 4 runs" in capsys.readouterr().out and not Path("out").exists()
+    assert "To do: 5 runs" in capsys.readouterr().out and not Path("out").exists()
     run(*command)
     sweep = sheet("sweep")
     (best,) = (row for row in sweep if row["best"] == "True")
     assert best == min(sweep, key=lambda row: float(row["val/bpb"])) and best not in (sweep[0], sweep[-1])
     assert saved(Path("out/runs", started[-1]))["hyper_parameters"]["optim"]["lr"] == float(best["lr"])
     run(*command)
-    assert len(started) == len(set(started)) == len(sweep) + 1
+    assert len(started) == len(set(started)) == len(sweep) + 2
+    fresh = [result(name)["val/bpb"] for name in started[-2:]]
+    assert [name[-1] for name in started[-2:]] == ["1", "2"]
+    assert float(table()["a"]["val/bpb"]) == pytest.approx(np.mean(fresh))
     assert "Learning rates" in Path("out/report.html").read_text("utf-8")
 
 
 def test_a_ladder_with_a_probe_keeps_the_others_when_a_size_cannot_be_met(configs, started):
     write_config("a", "GPT", {}, {"tokenizer": "bytes", "seq_len": 16})
-    write_config("b", "Hybrid", {"mixers": ["gclm"], "ffn_width": 40_000}, {})
+    write_config("b", "Hybrid", {"mixers": ["gclm"], "ffn_width": 40_000}, None)
     Path("parity.yaml").write_text(
         "data: {class_path: lm_lightning.data.StateTracking, "
         "init_args: {seq_len: 16, val_sequences: 4, tokenizer: null}}"

@@ -9,8 +9,6 @@ import pytest
 from filelock import FileLock
 
 from lm_lightning.__main__ import run
-from lm_lightning.comparison import record
-from lm_lightning.comparison.terms import Terms
 from lm_lightning.errors import UserError
 from tests.comparison.folders import FLAGS, result, table, write_config
 from tests.runs import ROOT, saved
@@ -54,7 +52,7 @@ def test_real_processes_see_the_same_windows_across_a_stop_and_report_their_own_
         assert float(row["train/tokens"]) == 128
         assert 0 < float(row["perf/memory_gb"]) < 1.2
     shown = " ".join(capsys.readouterr().out.split())
-    assert "are those of a, for every config" in shown and "One seed cannot tell" in shown
+    assert "Held equal: 128 tokens; the windows and their order" in shown and "One seed cannot tell" in shown
     assert Path("out/report.html").read_text("utf-8").count("<pre><b>The</b>") == 2
 
     assert "different hardware" not in shown
@@ -76,12 +74,14 @@ def test_finished_runs_are_kept_when_seeds_are_added_and_other_settings_are_refu
         (["--max_tokens", "256"], "max_tokens was 128"),
         (["--model.width", "32"], "in a, model.width was 16 and is now 32"),
         (["--data.batch_size", "4"], "the global batch was 2"),
+        (["--optimizer", "SGD"], "optimizer was None and is now set"),
+        (["--data.validation_sets", f"{{code: {shutil.__file__}}}"], "the validation sets was {} and"),
     ]:
         with pytest.raises(UserError, match=named):
-            run(BOTH + change)
+            run([*BOTH, "--with", "watch.yaml", *change])
     Path("text.txt").write_text(Path("text.txt").read_text() + "More text.\n")
     with pytest.raises(UserError, match="the text's version was"):
-        run(BOTH)
+        run([*BOTH, "--with", "watch.yaml"])
     assert len(started) == 4
 
 
@@ -97,17 +97,17 @@ def test_other_conversations_are_refused_too(started):
 
 
 def test_a_failed_run_is_named_and_the_others_are_still_ranked(started):
-    Path("b.yaml").write_text(Path("b.yaml").read_text().replace("trainer:", "trainer:\n  val_check_interval: -1"))
-    with pytest.raises(UserError, match=r"b-seed0 failed .*val_check_interval"):
+    Path("b.yaml").write_text(Path("b.yaml").read_text().replace("trainer:", "trainer:\n  strategy: nonesuch"))
+    with pytest.raises(UserError, match=r"b-seed0 failed .*nonesuch"):
         run(BOTH)
     assert [*table()] == ["a"] and "b-seed0 failed" in Path("out/table.md").read_text("utf-8")
-    Path("b.yaml").write_text(Path("b.yaml").read_text().replace("val_check_interval: -1", ""))
+    Path("b.yaml").write_text(Path("b.yaml").read_text().replace("strategy: nonesuch", ""))
     run(BOTH)
     assert started == ["a-seed0", "b-seed0", "b-seed0"]
 
 
 def test_a_diverged_run_is_named_and_the_others_are_still_ranked(started):
-    write_config("b", "GPT", {"optim": {"name": "adamw", "lr": 1e30, "warmup": 0}}, {}, max_skipped_steps=2)
+    write_config("b", "GPT", {"optim": {"name": "adamw", "lr": 1e30, "warmup": 0}}, None, max_skipped_steps=2)
     with pytest.raises(UserError, match=r"b-seed0 failed .*(finite|diverged)"):
         run(BOTH)
     assert [*table()] == ["a"] and "b-seed0 failed" in Path("out/report.html").read_text("utf-8")
@@ -118,12 +118,13 @@ def test_a_diverged_run_is_named_and_the_others_are_still_ranked(started):
 
 
 def test_under_a_clock_a_model_with_its_own_tokenizer_is_flagged_and_no_ppl_is_shown(started, capsys):
-    run(["fit", "-c", "b.yaml", "--data.path", "text.txt", "--trainer.max_steps", "1", "--run_dir", "base"])
-    write_config("tuned", "GPT", {"init_from": "base/checkpoints/last.ckpt"}, {})
+    bpe = ["--data.tokenizer", "bpe:300", "--data.val_bytes", "300"]
+    run(["fit", "-c", "b.yaml", "--data.path", "text.txt", "--trainer.max_steps", "1", "--run_dir", "base", *bpe])
+    write_config("tuned", "GPT", {"init_from": "base/checkpoints/last.ckpt"}, None)
     run(["compare", "a.yaml", "tuned.yaml", "--seconds", "0.2", "--seeds", "1", *FLAGS])
     text = Path("out/table.md").read_text("utf-8")
-    assert "tuned brings its own tokenizer" in text and "tuned starts from trained weights" in text
-    assert "a brings" not in text
+    assert "data.tokenizer bpe:300" in text and "tuned starts from trained weights" in text
+    assert "Held equal: 0.2 seconds of training" in text and "a starts" not in text
     assert table()["a"]["tokenizer"] != table()["tuned"]["tokenizer"]
     assert "ppl" not in (text.splitlines()[0] + Path("out/table.csv").read_text()).lower()
     assert all(result(f"{name}-seed0")["perf/train_seconds"] > 0 for name in ("a", "tuned"))
@@ -138,6 +139,12 @@ def test_under_a_clock_a_model_with_its_own_tokenizer_is_flagged_and_no_ppl_is_s
         (["--max_tokens", "nan"], "--max_tokens must be a number above 0"),
         (["--model.global_kernel", "4"], "b.yaml: .*global_kernel"),
         (["--with", "missing.yaml"], "no config file missing.yaml"),
+        (["--vary", "model.widht", "8", "16"], "a,widht=8: widht is not an option"),
+        (["--vary", "model.width", "16", "wide"], "a,width=wide: --model.width takes int"),
+        (["--vary", "model.width"], "needs values"),
+        (["--vary", "seed_everything", "1", "2"], "cannot be varied"),
+        (["--vary", "data.val_bytes", "100", "200"], "gives every arm one value"),
+        (["--vary", "model.width", *"123456789", "--vary", "model.layers", *"123456789"], "over 100 arms"),
         (["--output", "."], "holds other files"),
         (["--output", "a.yaml"], "is a file"),
     ],
@@ -153,16 +160,17 @@ def test_two_comparisons_cannot_share_a_folder(started):
         run(BOTH)
 
 
-def test_a_run_added_to_a_stored_comparison_keeps_its_precision(started):
-    Path("out").mkdir()
-    shutil.copy(ROOT / "tests/formats/comparison_v1.json", Path("out", record.NAME))
-    run([word for word in BOTH if word != "b.yaml"])
-    assert saved("out/runs/a-seed0")["lm_lightning_run"]["precision"] == "32-true"
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_record_still_holds(tmp_path, version):
-    shutil.copy(ROOT / f"tests/formats/comparison_v{version}.json", record.NAME)
+@pytest.mark.parametrize("release", [1, 2])
+def test_a_stored_comparison_opens_under_its_own_terms(started, release, capsys):
+    """Those releases gave b the data and the batch of a, and trained in float32."""
+    shutil.unpack_archive(ROOT / f"tests/formats/comparison-{release}.zip")
+    command = ["compare", "a.yaml", "b.yaml", "--max_tokens", "256", *FLAGS, "--sample_tokens", "0"]
+    before = {name: row["val/bpb"] for name, row in table().items()}
+    run([*command, "--seeds", "2"])
+    assert not started and {name: row["val/bpb"] for name, row in table().items()} == before
+    assert "Some runs do not record their code" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"data\.seq_len was 16 and is now 32"):
-        record.check_and_update(tmp_path, [(Terms([], {"data.seq_len": 32}, ""), {"a"})])
-    record.check_and_update(tmp_path, [(Terms([], {"data.seq_len": 16, "data.newer": 1}, ""), {"a"})])
+        run([*command, "--data.seq_len", "32"])
+    run([*command, "--seeds", "3"])
+    assert started == ["a-seed2", "b-seed2"] and result("b-seed2")["val/tokens"] == result("b-seed0")["val/tokens"]
+    assert saved("out/runs/a-seed2")["lm_lightning_run"]["precision"] == "32-true"

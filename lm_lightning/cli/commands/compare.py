@@ -2,17 +2,25 @@
 
 import argparse
 import logging
+import math
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
-from lm_lightning.errors import import_extra, require, require_positive
+from lm_lightning.errors import UserError, import_extra, require, require_positive
 
 log = logging.getLogger(__name__)
 
 PROBES = [f"configs/data/{name}.yaml" for name in ("recall", "copy", "state")]
+# Flags of `fit` that `compare` sets itself, and what to use instead. Only those in OURS cannot be varied either.
+OURS = {"run_dir": "the runs go under --output", "seed_everything": "--seeds N gives every arm N seeds"}
+RESERVED = OURS | {"config": "overlays go after --with"}
+RESERVED |= dict.fromkeys(
+    ("trainer.max_steps", "trainer.max_epochs", "trainer.max_time", "trainer.fast_dev_run"),
+    "the budget is --max_tokens or --max_seconds",
+)
 
 
 def main(argv: list[str]) -> None:
@@ -46,12 +54,22 @@ def main(argv: list[str]) -> None:
     for library in ("pandas", "matplotlib"):
         import_extra(library, "compare")
 
+    from lm_lightning.cli.options import CommandLine
     from lm_lightning.comparison.session import Comparison
     from lm_lightning.comparison.terms import Request
 
     limit = {name: value for name in ("max_tokens", "max_seconds") if (value := getattr(args, name)) is not None}
     probes = list(dict.fromkeys((PROBES if args.probes else []) + args.probe))
-    varied = _varied(args.vary)
+    for name, value in limit.items():
+        require(0 < value < math.inf, f"--{name} must be a number above 0, not {value:g}")
+    for files in (args.configs, probes):
+        names = [Path(file).stem for file in files]
+        for name in names:
+            require(names.count(name) == 1, f"two configs are called {name}, and runs go by that name: rename one")
+    flags = {*CommandLine(passed).flags, *limit, *(["size"] if args.sizes else [])}
+    for name in RESERVED.keys() & flags:
+        raise UserError(f"compare does not take --{name}: {RESERVED[name]}")
+    varied = _varied(args.vary, flags)
     request = Request(args.configs, varied, args.overlays, passed, limit, args.sizes, probes, args.tune, _leak_check())
     with ExitStack() as cleanup:
         comparison = Comparison(request, args.output, args.seeds, args.dry_run, cleanup)
@@ -62,12 +80,14 @@ def main(argv: list[str]) -> None:
         import_module("lm_lightning.comparison.mixtures").search(comparison, args.mixtures, args.max_passes)
 
 
-def _varied(groups: list[list[str]]) -> dict[str, list[str]]:
+def _varied(groups: list[list[str]], flags: set[str]) -> dict[str, list[str]]:
     varied: dict[str, list[str]] = {}
     for key, *values in groups:
         key = key.replace(".init_args", "")
         require(values, f"--vary {key} needs values, as in --vary model.optim.weight_decay 0 0.1")
         require(key not in varied, f"--vary {key} is given twice: list all of its values after one")
+        require(key not in OURS, f"{key} cannot be varied: {OURS.get(key)}")
+        require(key not in flags, f"--{key} gives every arm one value, which --vary {key} contradicts: leave one out")
         varied[key] = values
     return varied
 

@@ -1,0 +1,146 @@
+"""Any difference is an arm: options, tokenizers, corpora and code."""
+
+import json
+import math
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from lm_lightning import UserError, load
+from tests.comparison.folders import result, table, write_config
+from tests.runs import run, saved
+
+pytestmark = pytest.mark.usefixtures("configs")
+FLAGS = ["--data.val_bytes=300", "--sample_tokens=0", "--val_every=999", "--seeds=1", "--output=out"]
+TEXT = ["--data.path", "text.txt", *FLAGS]
+MIXER = """from torch import nn
+class Mixer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.out = nn.Linear(width, width)
+    def forward(self, x):
+        return self.out({})
+"""
+
+
+def shown(capsys):
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_a_grid_trains_each_combination_and_names_what_differs(started, capsys):
+    decay, corpus = ["--vary", "model.optim.weight_decay", 0, 0.5], ["--vary", "data.batch_size", 2, 4]
+    run("compare", "b.yaml", *decay, *corpus, "--max_tokens", 128, *TEXT)
+    assert len(table()) == 4 and {row["train/tokens"] for row in table().values()} == {"128.0"}
+    checkpoint = saved("out/runs/b,weight_decay=0.5,batch_size=4-seed0")
+    assert (checkpoint["hyper_parameters"]["optim"]["weight_decay"], checkpoint["global_step"]) == (0.5, 2)
+    plan, report = shown(capsys).split("To do: 4 runs")
+    for text in plan, report:
+        assert "b,weight_decay=0,batch_size=2 has model.optim.weight_decay 0.0, data.batch_size 2." in text
+
+
+def test_arms_with_different_tokenizers_read_equal_bytes(started, capsys):
+    tokenizers = ["--vary", "data.tokenizer", "bpe:400", "bytes"]
+    run("compare", "b.yaml", *tokenizers, "--data.batch_size", 16, "--max_tokens", 2500, *TEXT, "--with", "watch.yaml")
+    windows = [json.loads(line) for line in Path("windows-GPT-0").read_text().splitlines()]
+    steps = [result(name)["step"] for name in started]
+    tokenizer = load(Path("out/runs", started[0])).tokenizer
+    read = sum(len(tokenizer.decode(window).encode()) for window in windows[: 16 * steps[0]])
+    assert steps[0] == 10 and steps[1] > 15 and steps[1] * 256 == pytest.approx(read, abs=128 + 0.02 * read)
+    assert "bytes of text, which are b,tokenizer=bpe:400's 2,560 tokens" in shown(capsys)
+
+
+def test_different_corpora_are_ranked_on_the_named_sets(started):
+    for name, module in {"other": shutil, "one": json, "two": json.decoder}.items():
+        Path(f"{name}.txt").write_text(Path(module.__file__).read_text("utf-8")[-3000:], "utf-8")
+    command = ["compare", "b.yaml", "--vary", "data.path", "text.txt", "other.txt", "--max_tokens", 64, *FLAGS]
+    with pytest.raises(UserError, match=r"differ in their text.*--data\.validation_sets"):
+        run(*command)
+    run(*command, "--data.validation_sets", "{one: one.txt, two: two.txt}")
+    for name, row in table().items():
+        scores = [result(f"{name}-seed0")[f"val/{each}/bpb"] for each in ("one", "two")]
+        assert [float(row[key]) for key in ("val/one/bpb", "val/two/bpb", "bpb")] == [*scores, math.fsum(scores) / 2]
+    assert "BPB on one | BPB on two" in Path("out/table.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("b.yaml --vary model.dropout 0.1 0.10", "are identical"),
+        ("b.yaml --vary data.path text.txt copy.txt", "are identical"),
+        ("b.yaml wide.yaml --model.width 8", "b and wide are identical"),
+        ("a.yaml wide.yaml --with narrow.yaml", "narrow.yaml would erase the configs' difference in model.width"),
+        ("b.yaml --vary model.optim.lr 0.1 0.2 --tune", "differ only in their rates"),
+        ("b.yaml --vary data.batch_size 1 2 --trainer.limit_val_batches 1", "on different text"),
+    ],
+)
+def test_a_comparison_that_could_show_nothing_true_is_refused(words, message):
+    data = {"tokenizer": "bytes", "seq_len": 16, "batch_size": 2}
+    write_config("wide", "GPT", {"width": 32}, data)
+    Path("narrow.yaml").write_text("model: {init_args: {width: 8}}")
+    shutil.copy("text.txt", "copy.txt")
+    with pytest.raises(UserError, match=message):
+        run("compare", *words.split(), "--max_tokens", 64, *(FLAGS if "copy" in words else TEXT))
+    assert not Path("out").exists()
+
+
+@pytest.fixture
+def edit(monkeypatch):
+    """Writes the body of the mixer in mine.yaml, as a user would between two commands."""
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    write_config("mine", "Hybrid", {"mixers": ["edited_mixer.Mixer"]}, None)
+
+    def write(body):
+        Path("edited_mixer.py").write_text(MIXER.format(body))
+        sys.modules.pop("edited_mixer", None)
+
+    yield write
+    sys.modules.pop("edited_mixer", None)
+
+
+def test_an_edit_retrains_only_its_arm_and_keeps_the_old_results(edit, started, capsys):
+    command = ["compare", "a.yaml", "mine.yaml", "--max_tokens", 128, *TEXT]
+    edit("x")
+    run(*command)
+    before = table()["mine"]["val/bpb"]
+    edit("x.cumsum(1).tanh()")
+    run(*command)
+    assert started == ["a-seed0", "mine-seed0", "mine-seed0"]
+    assert float(table()["mine"]["val/bpb"]) == result("mine-seed0")["val/bpb"] != float(before)
+    assert f"Before the edit, mine scored {float(before):.4f}" in shown(capsys)
+    edit("x")
+    run(*command)
+    assert len(started) == 3 and table()["mine"]["val/bpb"] == before
+
+
+def test_a_run_whose_code_changed_meanwhile_is_not_ranked(edit, started, monkeypatch):
+    edit("x")
+    monkeypatch.setattr("tests.comparison.test_session.Watch.on_fit_end", lambda *_: edit("x.tanh()"))
+    with pytest.raises(UserError, match=r"mine-seed0 failed .*its code changed"):
+        run("compare", "a.yaml", "mine.yaml", "--max_tokens", 32, "--with", "watch.yaml", *TEXT)
+    assert [*table()] == ["a"]
+
+
+def test_a_model_that_reads_later_tokens_is_refused_unless_the_checks_were_deleted(edit, monkeypatch, caplog):
+    edit("x.roll(-1, 1)")
+    command = ["compare", "a.yaml", "mine.yaml", "--max_tokens", 128, *TEXT]
+    with pytest.raises(UserError, match=r"mine\.yaml: the model reads later tokens"):
+        run(*command)
+    monkeypatch.setitem(sys.modules, "lm_lightning.checks", None)
+    run(*command, "--dry_run")
+    assert "checks has been removed" in caplog.text and not Path("out").exists()
+
+
+def test_a_distilled_arm_counts_its_teacher_and_follows_it(started):
+    teach = ["fit", "-c", "b.yaml", "--data.path", "text.txt", "--data.val_bytes=300", "--run_dir", "teacher"]
+    run(*teach, "--trainer.max_steps", 1)
+    objectives = ["NextToken", "{class_path: Distillation, init_args: {teacher: teacher}}"]
+    command = ["compare", "b.yaml", "--vary", "objective", *objectives, "--max_tokens", 64, *TEXT]
+    run(*command)
+    plain, taught = (result(name)["perf/flops"] for name in started)
+    assert taught == pytest.approx(4 / 3 * plain) and started[1].startswith("b,objective=Distillation-")
+    run(*teach, "--trainer.max_steps", 2)
+    run(*command)
+    assert started[2:] == [started[1]]
