@@ -9,9 +9,9 @@ COMMANDS = {
     "inspect": ("inspect:inspect", "show what a config will train on"),
     "prepare": ("inspect:prepare", "tokenise a corpus ahead of training"),
     "check": ("check:main", "test an architecture for leaks and other faults"),
-    "compare": ("compare:main", "train several configs on equal terms, and report"),
+    "compare": ("compare:main", "train configs, or values of an option, on equal terms, and report"),
     "harness": ("harness:main", "run lm-evaluation-harness tasks"),
-    "export": ("export:export", "write a checkpoint in Hugging Face's format"),
+    "export": ("export:export", "write a checkpoint in Hugging Face's format, or as GGUF"),
     "convert": ("export:convert", "make a checkpoint from the stand-alone GCLM script's files"),
     "dashboard": ("dashboard:main", "save a W&B workspace"),
 }
