@@ -109,7 +109,8 @@ def _read(spec: ModuleSpec) -> Parsed:
 @cache
 def _parse(source: bytes, package: str) -> Parsed:
     tree = ast.parse(source)
-    imports, passed_on = [], {}
+    imports: list[Import] = []
+    passed_on: dict[str, Import] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             imports += [(alias.name, "*") for alias in node.names]
