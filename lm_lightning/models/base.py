@@ -721,7 +721,7 @@ class LanguageModel(L.LightningModule):
             self._saved_groups = checkpoint["optimizer_states"][0]["param_groups"]
 
     @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
+    def load_from_checkpoint(
         cls,
         checkpoint_path: Any,
         map_location: Any = None,
