@@ -17,7 +17,8 @@ from benchmarks.finetune import MODEL, peak_memory
 from benchmarks.runner import GSM8K, ROOT, megabytes, print_header, print_row
 
 POLITE = GSM8K.with_name("pairs_polite.json")
-RANK, LR, BETA, WINDOW, PAIRS_PER_STEP = 16, 2e-4, 0.1, 1024, 8  # a window holds about that many of these pairs
+RANK, LR, BETA = 16, 2e-4, 0.1
+WINDOW, WINDOWS_PER_STEP, PAIRS_PER_STEP = 512, 2, 8  # a window holds about four of these pairs
 SIDES = ("chosen", "rejected")
 
 BY_TWO = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": PAIRS_PER_STEP // 2}
@@ -43,7 +44,12 @@ def ours(folder: Path, model: str, on_gpu: bool, name: str) -> tuple[float, int,
     options = {"model.name": model, "model.lora.rank": RANK, "model.optim.lr": LR, "objective.beta": BETA}
     options |= {"data.path": folder / "train.jsonl", "data.validation_path": folder / "one.jsonl"}
     options |= {"data.cache_dir": folder / "cache", "run_dir": folder / name, "sample_tokens": 0} | OURS[name]
-    options |= {"data.seq_len": WINDOW, "trainer.max_epochs": 1, "trainer.devices": 1}
+    options |= {
+        "data.seq_len": WINDOW,
+        "global_batch_size": WINDOWS_PER_STEP,
+        "trainer.max_epochs": 1,
+        "trainer.devices": 1,
+    }
     run(["fit", "--config", "configs/dpo.yaml", *(f"--{key}={value}" for key, value in options.items())])
     seconds = json.loads((folder / name / "result.json").read_text())["perf/train_seconds"]
     return seconds, peak_memory(on_gpu), lm_lightning.load(folder / name).network
