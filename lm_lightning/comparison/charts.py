@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from lm_lightning.errors import printable
 
@@ -34,7 +34,8 @@ def label(axes: Axes, x_title: str, y_title: str, log_base: int | None = None) -
     axes.set(xlabel=x_title, ylabel=y_title)
     if log_base:
         axes.set_xscale("log", base=log_base)
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.xaxis.set_major_locator(LogLocator(log_base, subs=(1, 2, 5) if log_base == 10 else (1,)))
+        axes.minorticks_off()
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if axes.get_xlim()[1] > 2000 else "{x:.4g}")
 
 
