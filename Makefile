@@ -29,7 +29,7 @@ lint: $(VENV)/.installed-dev  ## Run ruff on everything; check the types and the
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.installed-dev .venv-litgpt/.installed  ## Run the benchmarks; keep the machine otherwise idle
-	for name in configs steps fast_paths decoding growth data fit_overhead time_to_quality finetune; do \
+	for name in configs steps fast_paths decoding growth data fit_overhead time_to_quality finetune dpo distillation; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 gpu: $(VENV)/.installed-dev .venv-litgpt/.installed  ## On one large GPU: run its tests, and measure its targets
