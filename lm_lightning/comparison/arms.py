@@ -37,7 +37,7 @@ def grid(files: list[str], varied: dict[str, list[str]]) -> list[Entry]:
     """Every config with every combination of values, under names such as `gpt,weight_decay=0.1`."""
     ends = [key.rpartition(".")[2] for key in varied]
     labels = ends if len(set(ends)) == len(ends) else list(varied)
-    entries = []
+    entries: list[Entry] = []
     for file, *values in itertools.product(files, *varied.values()):
         require(len(entries) < MOST_ARMS, f"the grid has over {MOST_ARMS} arms: vary fewer options, or fewer values")
         own = [f"{label}={_shortened(value)}" for label, value in zip(labels, values, strict=True)]

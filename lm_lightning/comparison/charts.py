@@ -5,9 +5,10 @@ import warnings
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator
+from matplotlib.ticker import EngFormatter
 
 from lm_lightning.errors import printable
 
@@ -18,11 +19,10 @@ STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.formatter.
 
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:
-    """A figure with up to three panels in a row."""
-    columns, rows = min(count, 3), -(-count // 3)
+    """A figure with a row of panels."""
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(4.2 * columns, 3.4 * rows), layout="constrained")
-        return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+        figure = Figure(figsize=(4.2 * count, 3.4), layout="constrained")
+        return figure, [figure.add_subplot(1, count, place + 1) for place in range(count)]
 
 
 def style(names: list[str], name: str) -> dict[str, Any]:
@@ -34,7 +34,8 @@ def label(axes: Axes, x_title: str, y_title: str, log_base: int | None = None) -
     axes.set(xlabel=x_title, ylabel=y_title)
     if log_base:
         axes.set_xscale("log", base=log_base)
-        axes.xaxis.set_major_locator(LogLocator(log_base, subs=(1, 2, 5) if log_base == 10 else (1,)))
+    if log_base == 10:  # a ladder may span less than a decade, which would leave no tick
+        axes.set_xticks([float(f"{x:.2g}") for x in np.geomspace(*axes.get_xlim(), 6)[1:-1]])
         axes.minorticks_off()
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if axes.get_xlim()[1] > 2000 else "{x:.4g}")
 

@@ -40,7 +40,7 @@ def write(parts: list[Section], output: Path) -> None:
 
 
 def terminal(parts: list[Section]) -> str:
-    blocks, keys = [], set()
+    blocks, keys = [], {""}
     for part in (part for part in parts if part.table is not None or part.notes):
         lines = [part.title] if part.title else []
         if part.table is not None:

@@ -78,8 +78,7 @@ def match(ours: PowerLaw | None, baseline: PowerLaw | None) -> Match:
     )
     best, worst = max(lows), min(highs)
     if best > worst:
-        side = "below" if highs[0] == worst else "above"
-        return Match(f"cannot tell without extrapolating: all of its BPB is {side} the baseline's")
+        return Match("cannot tell without extrapolating: its range of BPB does not meet the baseline's")
     bpb = math.sqrt(best * worst)
     (cost, margin), (base_cost, base_margin) = ours.log_cost_of(bpb), baseline.log_cost_of(bpb)
     gap, margin = cost - base_cost, min(math.hypot(margin, base_margin), 50)

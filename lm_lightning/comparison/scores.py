@@ -59,8 +59,8 @@ def rank(entries: list[tuple[Arm, list[RunFolder | None]]], metrics: Sequence[st
     standings = []
     for arm, folders in entries:
         results = {place: read_results(each) | {"folder": each} for place, each in enumerate(folders) if each}
-        rows = {place: row | {"bpb": score(row, metrics)} for place, row in results.items()}
-        if rows := {place: row for place, row in rows.items() if np.isfinite(row["bpb"])}:
+        bpbs = {place: score(row, metrics) for place, row in results.items()}
+        if rows := {place: results[place] | {"bpb": bpb} for place, bpb in bpbs.items() if np.isfinite(bpb)}:
             runs = pd.DataFrame(rows.values(), index=list(rows))
             standings.append(Standing(arm, runs, arm.name, runs["bpb"].mean()))
     standings.sort(key=lambda standing: standing.bpb)

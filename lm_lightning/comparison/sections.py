@@ -62,8 +62,7 @@ def all_sections(rounds: list[Round], problems: list[str], extra: Sequence[Secti
     parts += [*map(ranking, ladder), *extra, Section(notes=problems)]
     if rounds[0].tune:
         parts.append(sweeps(rounds))
-    if tasks:
-        parts.append(probes(tasks))
+    parts += [probes(tasks)] if tasks else []
     for each in ladder[-1:]:
         standings, where = each.standings(), f", at {each.terms.label}" if len(ladder) > 1 else ""
         if tasks:
@@ -165,9 +164,9 @@ def curves(names: list[str], standings: list[Standing], split: str, keys: list[s
             frame = history(folder).reindex(columns=[*AXES, *keys]).dropna()
             if split == "Training":  # its first tenth is too steep to set the scale
                 frame = frame[frame["train/tokens"] >= 0.1 * frame["train/tokens"].max()]
-            line = charts.style(names, standing.name) | {"linewidth": 1, "marker": "." if len(frame) < 20 else ""}
+            line, marker = charts.style(names, standing.name), "." if len(frame) < 20 else ""
             for axes, axis in zip(panels, AXES, strict=True):
-                axes.plot(frame[axis], frame[keys].mean(axis=1), **line)
+                axes.plot(frame[axis], frame[keys].mean(axis=1), linewidth=1, marker=marker, **line)
     for axes, title in zip(panels, AXES.values(), strict=True):
         charts.label(axes, title, f"{split} BPB")
     return Section(split + where, key="A line is one seed.", figure=charts.add_legend(figure))
@@ -253,10 +252,11 @@ def sweeps(rounds: list[Round]) -> Section:
             notes += _labelled(each, [f"{arm.name}'s best rate is at the limit of the search: change its config."])
         if sweep.best is not None and len(set(sweep.bpb.values())) == 1:
             notes += _labelled(each, [f"The rate made no difference to {arm.name}: does it use `optim.lr`?"])
-    factors = [f"x{value:g}" for value in sorted({row["factor"] for row in rows})]
+    sheet = pd.DataFrame(rows).replace(np.inf, np.nan)
+    factors = [f"x{value:g}" for value in np.unique(sheet.get("factor", []))]
     table = pd.DataFrame(cells, columns=["Arm", "Round", *factors, "Best rates"]).fillna("")
     key = "Each cell is the BPB of seed 0, with the arm's rates multiplied. Only fresh seeds count in the ranking."
-    return Section("Learning rates", table, notes, key, sheets={"sweep": pd.DataFrame(rows).replace(np.inf, np.nan)})
+    return Section("Learning rates", table, notes, key, sheets={"sweep": sheet})
 
 
 def probes(tasks: list[Round]) -> Section:
