@@ -209,6 +209,6 @@ def _picture(names: list[str], law: Law, best: NDArray, shares: NDArray, scores:
     measured, predicted = scores.mean(1), predict_unseen(shares, scores).mean(1)
     ends = (measured.min(), measured.max())
     unseen.fill_between(ends, ends, ends, color="grey")  # the diagonal; a line would enter the legend
-    unseen.scatter(measured, predicted, color="black", s=14)
+    unseen.scatter(measured, predicted, color="black", s=14, zorder=3)
     charts.label(unseen, "Measured BPB of a drawn mixture", "Predicted from the other runs")
     return charts.add_legend(figure)
