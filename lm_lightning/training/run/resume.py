@@ -164,6 +164,8 @@ def require_same_run(start: Start, config: dict[str, Any], corpus: Corpus) -> No
             free += ("data",)
     before, now = dict.fromkeys(now, "unset") | before, dict.fromkeys(before, "unset") | now
     changed = [name for name in now if before[name] != now[name] and not _is_among(name, free)]
+    if "data" in free and now["data.tokenizer"] not in (None, before["data.tokenizer"]):  # the weights keep their own
+        changed.append("data.tokenizer")
     changed = [name for name in changed if name.endswith("class_path")] or changed  # another class has other options
 
     listed = first_few(f"{name} was {before[name]} and is now {now[name]}" for name in changed)
