@@ -73,11 +73,12 @@ def config_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     importlib.import_module("lm_lightning")
     sys.path.pop(0)  # the benchmarks stay this checkout's
     from benchmarks.whole_steps import take_steps
+    from lm_lightning.data import Chat
 
     result: dict[str, Any] = {}
     model = take_steps(job["flags"], timed_steps(job, device, result))
     corpus = model.trainer.datamodule
-    window = len(corpus.conversations("train").ids) / corpus.train_windows if corpus.pack else corpus.seq_len
+    window = len(corpus.conversations("train").ids) / corpus.train_windows if isinstance(corpus, Chat) else corpus.seq_len
     return result | {"tokens": window * corpus.batch_size, "precision": model.trainer.precision}  # without padding
 
 

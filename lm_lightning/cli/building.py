@@ -12,7 +12,7 @@ from lm_lightning.data import Corpus, state
 from lm_lightning.errors import UserError, is_out_of_memory, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.objectives import Objective
-from lm_lightning.step.weights import class_path, import_class, require_same_tokens
+from lm_lightning.step.weights import class_path, import_class, require_same_tokens, require_trusted
 from lm_lightning.tokenization import ReducedTokenizer, Tokenizer, load_tokenizer, tokenizer_from_state
 from lm_lightning.training import hardware
 from lm_lightning.training.run.plan import Plan, RunSettings, make_plan
@@ -111,6 +111,7 @@ class ModelBuilder:
             kept.add("lora")
         changed = {name: saved[name] for name in arguments if saved.get(name, arguments[name]) != arguments[name]}
         changed = {name: value for name, value in changed.items() if name not in kept}
+        require_trusted(self.cls.named_classes(arguments | changed), self.trusted)  # before they enter the config
         for name, value in changed.items():
             self.config.model.init_args[name] = arguments[name] = value
         if changed:

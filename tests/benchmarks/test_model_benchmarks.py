@@ -49,3 +49,12 @@ def test_a_worker_that_fails_ends_the_benchmark_with_its_error():
     options = runner.parse([], None, [])
     with pytest.raises(SystemExit, match="no_such_task"):
         runner.finished(runner.measure(options, "no_such_task", [{}]))
+
+
+def test_a_shipped_config_is_timed_in_whole_steps(story, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda: "")
+    flags = [f"--config={runner.ROOT}/configs/gpt.yaml", f"--data.path={story}", "--data.tokenizer=bytes"]
+    job = {"checkout": str(runner.ROOT), "flags": [*flags, "--model.width=16", "--data.seq_len=16"]}
+    job |= {"task": "config_steps", "device": "cpu", "threads": None, "repeats": 2, "steps_per_turn": 1}
+    result = worker.perform(job)
+    assert result["tokens"] == 8 * 16 and len(result["seconds"]) == 2
