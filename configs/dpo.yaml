@@ -8,7 +8,7 @@ model:
       base: bfloat16  # these weights were published in bfloat16, so nothing is lost
     optim:
       name: adamw
-      lr: 0.0002
+      lr: 0.00004  # a higher rate widens the margin faster, but makes the chosen answers less likely too
       weight_decay: 0.0
       warmup: 0.05
       schedule: linear

@@ -124,7 +124,7 @@ def _verdicts(standings: list[Standing]) -> list[str]:
             notes.append(f"{name} and {best} scored exactly the same on every seed, so their difference has no effect.")
         elif gap.verdict == "within noise":
             seeds = f"about {gap.seeds_needed}" if gap.seeds_needed else f"over {MOST_SEEDS}"
-            notes.append(f"The gap from {best} to {name} is within the noise. If it is real, {seeds} seeds could tell.")
+            notes.append(f"The gap from {best} to {name} is within the noise. If it is real, {seeds} seeds are needed.")
     if unsure := "; ".join(name for name, gap in gaps.items() if gap.verdict == "cannot tell"):
         notes.append(f"One seed cannot tell the gap from {best} to {unsure} from noise: pass --seeds 3 or more.")
     return notes
