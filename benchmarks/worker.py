@@ -78,7 +78,9 @@ def config_steps(job: dict[str, Any], device: torch.device) -> dict[str, Any]:
     result: dict[str, Any] = {}
     model = take_steps(job["flags"], timed_steps(job, device, result))
     corpus = model.trainer.datamodule
-    window = len(corpus.conversations("train").ids) / corpus.train_windows if isinstance(corpus, Chat) else corpus.seq_len
+    window = (
+        len(corpus.conversations("train").ids) / corpus.train_windows if isinstance(corpus, Chat) else corpus.seq_len
+    )
     return result | {"tokens": window * corpus.batch_size, "precision": model.trainer.precision}  # without padding
 
 
