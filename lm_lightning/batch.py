@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict, runtime_checkable
 
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
@@ -56,8 +56,20 @@ class BatchSource(LightningDataModule):
         raise NotImplementedError
 
     def is_partial(self, split: Literal["validation", "test"]) -> bool:
-        """Whether a limit leaves a part of the split unscored."""
+        """Whether `val_bytes` or the trainer's limit on batches leaves a part of the split unscored."""
         raise NotImplementedError
+
+
+@runtime_checkable
+class Model(Protocol):
+    """The side of a `LanguageModel` that a corpus sees. `data` never imports that class."""
+
+    max_len: int | None
+    init_from: str | None
+    has_weights: bool
+    results: dict[str, float]
+
+    def report(self, metrics: dict[str, float]) -> None: ...
 
 
 def as_batch(batch: Any, *, needs_targets: bool = True) -> Batch:

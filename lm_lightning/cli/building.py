@@ -156,8 +156,8 @@ class ModelBuilder:
             raise UserError(f"a {name} of these sizes does not fit in this machine's memory: shrink it") from error
         model.tokenizer, model.objective = corpus.tokenizer, self.objective
         origins = [self.origin] if model.has_weights else []
-        for text in map(state.trained_text, origins + self.objective.origins()):
-            corpus.inherited = corpus.inherited + text if corpus.inherited else text
+        if texts := [state.trained_text(origin) for origin in origins + self.objective.origins()]:
+            corpus.bookmark.inherited = sum(texts[1:], texts[0])
         if stage == "fit":
             model.adapt()
             model.corpus_layout = corpus.layout()

@@ -1,10 +1,11 @@
 """What `--output` may replace: an earlier output of the same kind, if the command does not read it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lm_lightning import storage
+from lm_lightning.data import Corpus
 from lm_lightning.errors import require
 
 KEYS = {
@@ -14,6 +15,13 @@ KEYS = {
 }
 """The keys by which the first JSON object of each kind of output is recognised."""
 HEAD_BYTES = 2**26
+
+
+def local_files(corpus: Corpus) -> Iterator[str]:
+    """Every file that a corpus reads on this machine."""
+    yield from corpus.text.local_files()
+    for each in corpus.validation_sets.values():
+        yield from each.files.files["validation"]
 
 
 def check_output(output: str | None, kind: str, inputs: Iterable[str] = (), inputs_name: str = "the data") -> None:

@@ -92,7 +92,9 @@ class Arm:
     def bytes_per_token(self) -> float:
         """The bytes of text that a token of the budget stands for, in the first training windows."""
         count, stop = max(1, min(SAMPLED_TOKENS, self.tokens or SAMPLED_TOKENS) // self.plan.seq_len), Event()
-        batches: Any = self.corpus.training_windows().batches(self.corpus.position, count, slice(0, count), stop)
+        batches: Any = self.corpus.training_windows().batches(
+            self.corpus.bookmark.position, count, slice(0, count), stop
+        )
         with closing(batches):
             windows, _ = next(batches)
             stop.set()
@@ -128,7 +130,7 @@ def build_arm(entry: Entry, given: Namespace, parser: options.Parser, check: Cal
     if is_trained:
         config.data.init_args.tokenizer = None
     model, corpus = building.build(config)
-    leaks.check_held_out(corpus, "validation", corpus.trained_text, allow=config.allow_trained_text)
+    leaks.check_held_out(corpus, "validation", corpus.bookmark.trained_text, allow=config.allow_trained_text)
     corpus.summary()  # tokenises a small corpus now, so that its first run does not pay the time and memory
     given.model = config.model  # a checkpoint may have set its sizes
     given.data.init_args.seq_len = config.data.init_args.seq_len = corpus.seq_len

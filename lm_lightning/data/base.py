@@ -3,31 +3,25 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-import numpy as np
-
 from lm_lightning import storage
-from lm_lightning.batch import IGNORE, BatchSource, CorpusLayout
+from lm_lightning.batch import BatchSource, CorpusLayout, Model
 from lm_lightning.data import state
-from lm_lightning.data.cache import CacheFolder, digest
+from lm_lightning.data.bookmark import Bookmark
+from lm_lightning.data.cache import CacheFolder
 from lm_lightning.data.corpus_text import CorpusText, Pins
-from lm_lightning.data.extra_scores import SetScores
 from lm_lightning.data.facts import render
-from lm_lightning.data.fingerprints import NOTABLE_SHARE, UNKNOWN, TrainedText
-from lm_lightning.data.loaders import Progress, Rank, ScoringLoader, TrainLoader
+from lm_lightning.data.fingerprints import UNKNOWN
+from lm_lightning.data.generated import GeneratedText
+from lm_lightning.data.loaders import Rank, ScoringLoader, TrainLoader, scored_share
 from lm_lightning.data.sources.source import Source
 from lm_lightning.data.text.running import RunningText
-from lm_lightning.data.text.scoring import ScoringProtocol, TextWindows
-from lm_lightning.data.text.shards import Markers
-from lm_lightning.data.text.validation_sets import read_option
-from lm_lightning.data.windows import Arrays, NumberedWindows, Position, Positions, ScoringWindows, Split, Windows
-from lm_lightning.errors import printable, require, require_positive
-from lm_lightning.migrate import data_state
+from lm_lightning.data.text.validation_sets import SetScores, check_sets, read_option
+from lm_lightning.data.windows import ScoringWindows, Split, Windows
+from lm_lightning.errors import UserError, printable, require, require_positive
 from lm_lightning.tokenization import Tokenizer
-from lm_lightning.tokenization.chat import Conversation, Message
 
 log = logging.getLogger(__name__)
 
@@ -113,13 +107,8 @@ class Corpus(BatchSource):
         self.cache = CacheFolder(cache_dir, cache_gb * 1e9)
         self.validation_sets = read_option(validation_sets or {}, self.cache)
         self.adopted_tokenizer: Tokenizer | None = None
-        self.inherited: TrainedText | None = None  # what the weights were trained on before this run or resume
-        self._pins = Pins()
-        self._parent: tuple[state.State, Positions] | None = None  # the state that `branch` took, and its own start
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        require(name != "text", f"{type(self).__name__} sets self.text, which every Corpus has: choose another name")
-        super().__setattr__(name, value)
+        self.bookmark = Bookmark(self)
+        self._text: CorpusText | None = None
 
     # What a corpus supplies: either its sources, or its windows.
 
@@ -139,22 +128,24 @@ class Corpus(BatchSource):
         """The object that does the work on the text. Override this for text that is read in another way."""
         if sources := self.sources():
             return RunningText(self, pins, sources)
-        return CorpusText(self, pins, [type(self).__name__.lower()])
+        return GeneratedText(self, pins, [type(self).__name__.lower()])
 
     # What the rest of the package reads
 
-    @cached_property
+    @property
     def text(self) -> CorpusText:
-        return self.make_text(self._pins)
+        if self._text is None or self._text.pins != self.bookmark.pins:
+            self._text = self.make_text(self.bookmark.pins)
+        return self._text
+
+    @text.setter
+    def text(self, value: object) -> None:
+        raise UserError(f"{type(self).__name__} sets self.text, which every Corpus has: choose another name")
 
     @cached_property
     def seed(self) -> int:
         """The seed of the window order. Unless it is set, it is the one given to `seed_everything`."""
         return int(os.environ.get("PL_GLOBAL_SEED", 0))
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return "+".join(self.source_names)[:80]
 
     @property
     def source_names(self) -> list[str]:
@@ -166,13 +157,15 @@ class Corpus(BatchSource):
 
     def adopt(self, tokenizer: Tokenizer, context: int | None) -> None:
         """Use a trained model's tokenizer in place of the configured one, and its context if no `seq_len` is set."""
-        self.adopted_tokenizer = tokenizer
-        vars(self).pop("text", None)
+        self.adopted_tokenizer, self._text = tokenizer, None
         if not self._seq_len_given:
             self.seq_len = min(context or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
 
     def layout(self) -> CorpusLayout:
         return CorpusLayout(self.source_names, tokenizer=self.tokenizer)
+
+    def is_partial(self, split: Split) -> bool:
+        return scored_share(self, split) < 1 or self.text.is_cut_short(split)
 
     @property
     def train_windows(self) -> int | None:
@@ -183,21 +176,6 @@ class Corpus(BatchSource):
         """The documents that are scored. With `whole=False`, a document of many megabytes comes in pieces."""
         return self.text.held_out_text(split, whole=whole)
 
-    def held_out_prompts(self) -> list[tuple[Conversation, Message]]:
-        """A few validation conversations up to their last answer, each with that answer. Empty for other text."""
-        return self.text.held_out_prompts()
-
-    def local_files(self) -> Iterator[str]:
-        """Every file that the corpus reads on this machine."""
-        yield from self.text.local_files()
-        for each in self.validation_sets.values():
-            yield from each.files.files["validation"]
-
-    @property
-    def trained_text(self) -> TrainedText:
-        """The record of this corpus's training text, and of all that the weights were trained on before."""
-        return self.inherited + self.text.record if self.inherited else self.text.record
-
     def identity(self) -> dict[str, Any]:
         """Plain values that change whenever the text, its weights or the settings that shape the windows change.
 
@@ -207,34 +185,19 @@ class Corpus(BatchSource):
         identity |= self.text.identity()
         if self.validation_sets:
             identity["validation_sets"] = {name: each.text.digest for name, each in self.validation_sets.items()}
-        if first := self._first_generated():  # a generated corpus has no files to hash, so hash its first windows
-            identity["content"] = digest([[each["inputs"].tolist(), each["targets"].tolist()] for each in first])
         return identity
-
-    # Checks and reports
 
     def check(self, stage: str) -> None:
         """Raise the errors that can be found without long work. `stage` is fit, validate or test."""
-        for name, each in self.validation_sets.items():
-            require(
-                len(self.source_names) == 1 or name not in self.source_names,
-                f"val/{name}/bpb would be the score of both a source and a validation set: give one another name",
-            )
-            _ = each.text, self._set_protocol()
+        check_sets(self)
         self.text.check(stage)
         if stage == "fit":
-            self.training_windows().check(self.position)
-        if stage == "fit" and self.trainer is None:  # with a trainer, the model may have more ids than the tokenizer
-            for window in self._first_generated():
-                self._check_ids(window)
+            self.training_windows().check(self.bookmark.position)
 
     def facts(self, *, in_full: bool = False) -> dict[str, Any]:
         """What is trained on, held out and left out. `in_full` counts all local text, which tokenises it."""
         sets = {name: each.text.bytes for name, each in self.validation_sets.items()}
-        facts = {"name": self.name, "validation_sets": sets} | self.text.facts(in_full=in_full)
-        if in_full and (first := self._first_generated()):
-            facts["sample"] = self.tokenizer.decode(first[0]["inputs"].tolist())
-        return facts
+        return {"name": self.text.name, "validation_sets": sets} | self.text.facts(in_full=in_full)
 
     def summary(self) -> str:
         """The facts, in a few lines."""
@@ -242,40 +205,24 @@ class Corpus(BatchSource):
 
     def warnings(self) -> Iterator[str]:
         """Say where the text is split, filtered or repeated in a way that the user probably did not mean."""
-        yield from self.text.warnings()
-        for split in ("validation", "test"):
-            for overlap in self.text.overlaps(split, self.text.record):
-                if overlap.share and overlap.share > NOTABLE_SHARE:
-                    yield (
-                        f"About {overlap.share:.0%} of the {split} text of {overlap.where} is also in the training "
-                        f"text. Remove the copy, or give other {split} text."
-                    )
-
-    def is_partial(self, split: Split) -> bool:
-        """Whether `val_bytes` or the trainer's limit on batches leaves a part of the split unscored."""
-        return self._scored_share(split) < 1 or self.text.is_cut_short(split)
-
-    def report(self, split: Split) -> dict[str, Any]:
-        """What a reader needs to compare a score with another."""
-        facts = self.text.report(split, self._scored_share(split))
-        return {"corpus": self.name, "split": split, "partial": self.is_partial(split)} | facts
+        return self.text.warnings()
 
     # Lightning's hooks
 
     def setup(self, stage: str) -> None:
         if not self.trainer:
             return
-        model = self.trainer.lightning_module  # any LightningModule, which may lack all of these attributes
-        has_tokenizer = self.adopted_tokenizer or "tokenizer" in vars(self.text)
-        if not has_tokenizer and (tokenizer := getattr(model, "tokenizer", None)):
+        model, bookmark = self.trainer.lightning_module, self.bookmark
+        tokenizer = getattr(model, "tokenizer", None)  # any LightningModule may hold one of our tokenizers
+        if isinstance(tokenizer, Tokenizer) and not (self.adopted_tokenizer or self.text.has_tokenizer):
             self.adopt(tokenizer, getattr(model, "max_len", None) or getattr(model, "seq_len", None))
+        if stage == "fit" and bookmark.inherited is None and isinstance(model, Model):
+            if model.init_from:
+                bookmark.inherited = state.trained_text(storage.read_checkpoint(model.init_from))
+            elif model.has_weights:
+                bookmark.inherited = UNKNOWN
         if self.validation_sets:
-            SetScores(self, self._set_loaders).join(self.trainer)
-        if stage == "fit" and self.inherited is None:
-            if path := getattr(model, "init_from", None):
-                self.inherited = state.trained_text(storage.read_checkpoint(path))
-            elif getattr(model, "has_weights", False):
-                self.inherited = UNKNOWN
+            SetScores(self).join(self.trainer)
         if stage == "fit" and self.trainer.world_size > 1:
             # Ranks may have resolved a branch at different moments, and nodes may hold different copies of the text.
             self.load_state_dict(self.trainer.strategy.broadcast(self.state_dict()))
@@ -286,113 +233,29 @@ class Corpus(BatchSource):
             if self.trainer.is_global_zero:
                 for warning in self.warnings():
                     log.warning(printable(warning))
-        return TrainLoader(self, self._rank())
+        return TrainLoader(self, self.bookmark.progress, self._rank())
 
     def val_dataloader(self) -> ScoringLoader:
-        return self._scoring_loader("validation")
+        return ScoringLoader(self.scoring_windows("validation"), self.batch_size, self._rank())
 
     def test_dataloader(self) -> ScoringLoader:
-        return self._scoring_loader("test")
+        return ScoringLoader(self.scoring_windows("test"), self.batch_size, self._rank())
 
-    def predict_dataloader(self) -> ScoringLoader:
-        return self._scoring_loader("validation")
+    predict_dataloader = val_dataloader
 
     def teardown(self, stage: str) -> None:
         if stage == "fit" and self._rank().index == 0:
-            for note in self.text.closing_notes(self.position):
+            for note in self.text.closing_notes(self.bookmark.position):
                 log.info(note)
-
-    # Resuming
-
-    @cached_property
-    def progress(self) -> Progress:
-        return Progress(len(self.source_names))
-
-    @property
-    def position(self) -> Positions:
-        """For each source, the position at which the trainer's current step starts."""
-        return self.progress.at(self.trainer)
 
     def state_dict(self) -> dict[str, Any]:
         """The position that belongs to `trainer.global_step`. It holds for any number of ranks and any batch size."""
-        pins = replace(self._pins, commits=self.text.commits())
-        return state.dump(self.identity(), self.source_names, self.position, pins, self.trained_text)
-
-    def pin(self, state_dict: dict[str, Any]) -> None:
-        """Read the text as a saved run did: for example, at its commits of Hub datasets."""
-        pins = Pins(**data_state(state_dict)["pins"])
-        if pins != self._pins:
-            self._pins = pins
-            vars(self).pop("text", None)
-
-    def branch(self, state_dict: dict[str, Any]) -> bool:
-        """Like `load_state_dict`, but the sources, weights and validation sets may be new. Return whether any is."""
-        saved = data_state(state_dict)
-        self.pin(saved)
-        changed = self.sources() and state.branched(saved, self.identity(), self.source_names, self.text.commits())
-        self.load_state_dict(changed or saved)
-        if changed:
-            self._parent = saved, self.position
-            sources = zip(self.source_names, self.position, strict=True)
-            new = ", ".join(name for name, position in sources if position == Position())
-            log.info(f"The branch changes the run's data from here on. Sources that start afresh: {new or 'none'}.")
-        return bool(changed)
+        return self.bookmark.dump()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from a saved position. Refuses other text or other settings."""
-        if self.trainer and self.trainer.state.fn in ("validate", "test", "predict"):
-            return  # Lightning offers the training position here too, but any text may be scored
-        saved = data_state(state_dict)
-        if self._parent and saved == self._parent[0]:  # Lightning loads the checkpoint that the branch started from
-            self.progress.reset(self._parent[1])
-            return
-        self.pin(saved)
-        positions = state.positions(saved)
-        locations = [collection.where for collection in self.text.collections]
-        for index in state.compare(saved, self.identity(), locations):
-            positions[index] = self.training_windows().next_pass(positions[index])
-            if positions[index] != self.position[index]:  # `fit` loads the state twice
-                where = printable(locations[index])
-                log.warning(f"{where} now reads differently than when the run started, so its next pass starts here.")
-        if len(positions) > 1:  # the metrics of a mixture keep their keys when a folder is renamed
-            self.text.names = [source["name"] for source in saved["sources"]]
-        self.progress.reset(tuple(positions))
-        self.inherited = TrainedText.load(saved["trained"])
-
-    def _first_generated(self) -> list[Arrays]:
-        """The first training windows of a corpus that has no files."""
-        windows = None if self.text.collections else self.training_windows()
-        return list(map(windows.window, range(windows.compared))) if isinstance(windows, NumberedWindows) else []
-
-    def _check_ids(self, window: Arrays) -> None:
-        tokenizer, targets = self.tokenizer, window["targets"]
-        ids = np.concatenate([window["inputs"], targets[targets != IGNORE]])
-        require(
-            ids.min() >= 0 and ids.max() < tokenizer.vocab_size,
-            f"A window of {type(self).__name__} has ids from {ids.min()} to {ids.max()}, and the tokenizer "
-            f"{tokenizer.name} has 0 to {tokenizer.vocab_size - 1}: change the ids, or --data.tokenizer",
-        )
-
-    def _scored_share(self, split: Split) -> float:
-        """The share of a split's batches that the trainer's `limit_val_batches` or `limit_test_batches` allows."""
-        if self.trainer is None:
-            return 1.0
-        limit = self.trainer.limit_test_batches if split == "test" else self.trainer.limit_val_batches
-        return min(1.0, limit / len(self._scoring_loader(split))) if isinstance(limit, int) else limit
-
-    def _scoring_loader(self, split: Split) -> ScoringLoader:
-        return ScoringLoader(self.scoring_windows(split), self.batch_size, self._rank())
-
-    def _set_protocol(self) -> ScoringProtocol:
-        markers = Markers.of(self.tokenizer, self.separator_id, self.insert_separator, use_bos=self._pins.use_bos)
-        return ScoringProtocol.full(self.seq_len, self.stride, markers)
-
-    def _set_loaders(self) -> dict[str, ScoringLoader]:
-        loaders = {}
-        for name, each in self.validation_sets.items():
-            windows = TextWindows([each.text], self.tokenizer, self._set_protocol())
-            loaders[name] = ScoringLoader(windows, self.batch_size, self._rank())
-        return loaders
+        # Lightning also offers the training position before it scores, but any text may be scored.
+        if not (self.trainer and self.trainer.state.fn in ("validate", "test", "predict")):
+            self.bookmark.load(state_dict)
 
     def _rank(self) -> Rank:
         return Rank.of(self.trainer)

@@ -1,4 +1,4 @@
-"""The object that does a corpus's work on its text: `RunningText`, `ChatText`, or their base for a generated corpus."""
+"""The object that does a corpus's work on its text: the base of `RunningText`, `ChatText` and `GeneratedText`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from lm_lightning.data.cache import CacheFolder
-from lm_lightning.data.fingerprints import UNKNOWN, TrainedText
+from lm_lightning.data.fingerprints import NOTABLE_SHARE, UNKNOWN, TrainedText
 from lm_lightning.data.sources.collection import Collection
 from lm_lightning.data.windows import Positions, ScoringWindows, Split, Windows
 from lm_lightning.errors import UserError, require
@@ -66,7 +66,7 @@ class Overlap(NamedTuple):
 
 
 class CorpusText:
-    """What a corpus asks of its text. This class answers for a corpus that has none, because it generates its windows.
+    """What a corpus asks of its text. The answers here are those for no text at all.
 
     A text computes everything on first use, and then keeps it. For other pins or another tokenizer, the corpus makes a
     new one.
@@ -78,6 +78,10 @@ class CorpusText:
     def __init__(self, corpus: Options, pins: Pins, names: list[str]) -> None:
         self.corpus, self.pins, self.names = corpus, pins, names
         self._overlaps: dict[tuple[Split, TrainedText], list[Overlap]] = {}
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.names)[:80]
 
     @cached_property
     def collections(self) -> list[Collection]:
@@ -99,6 +103,11 @@ class CorpusText:
     def tokenizer(self) -> Tokenizer:
         corpus = self.corpus
         return corpus.adopted_tokenizer or self.make_tokenizer(corpus.tokenizer_name or corpus.usual_tokenizer)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether the tokenizer has been made, and so may be in use."""
+        return "tokenizer" in vars(self)
 
     def make_tokenizer(self, name: str) -> Tokenizer:
         problem = f"--data.tokenizer {name} is trained on running text, and this corpus has none: use bytes"
@@ -128,6 +137,7 @@ class CorpusText:
         return iter(())
 
     def held_out_prompts(self) -> list[tuple[Conversation, Message]]:
+        """A few validation conversations up to their last answer, each with that answer. Empty for other text."""
         return []
 
     def is_cut_short(self, split: Split) -> bool:
@@ -148,7 +158,7 @@ class CorpusText:
     def _compare(self, split: Split, trained: TrainedText) -> Iterator[Overlap]:
         return iter(())
 
-    # This text's part of the `Corpus` methods with the same names
+    # Reports. `Corpus` documents the first three.
 
     def identity(self) -> dict[str, Any]:
         return {"sources": []}
@@ -157,10 +167,16 @@ class CorpusText:
         return {"sources": []}
 
     def warnings(self) -> Iterator[str]:
-        return iter(())
+        for split in ("validation", "test"):
+            for overlap in self.overlaps(split, self.record):
+                if overlap.share and overlap.share > NOTABLE_SHARE:
+                    yield (
+                        f"About {overlap.share:.0%} of the {split} text of {overlap.where} is also in the training "
+                        f"text. Remove the copy, or give other {split} text."
+                    )
 
     def report(self, split: Split, share: float) -> dict[str, Any]:
-        """`share` is the part of the split that the trainer scores."""
+        """What a reader needs to compare two scores. `share` is the part of the split that the trainer scores."""
         window = self.corpus.seq_len
         return {"protocol": "full", "window": window, "stride": window, "spelled_bytes": 0, "xz_bpb": None}
 

@@ -8,11 +8,11 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 
 from lm_lightning.batch import ENDLESS_BATCHES, IGNORE, Batch
 from lm_lightning.data.background import start, wait
-from lm_lightning.data.windows import Arrays, Position, Positions, ScoringWindows, Windows, stack
+from lm_lightning.data.windows import Arrays, Position, Positions, ScoringWindows, Split, Windows, stack
 from lm_lightning.errors import require
 
 BLANK = {"targets": IGNORE, "rejected": IGNORE, "bytes": 0, "is_text": False}
@@ -77,8 +77,6 @@ class TrainingData(Protocol):
     batch_size: int
     trainer: Trainer | None
 
-    @property
-    def progress(self) -> Progress: ...
     def training_windows(self) -> Windows: ...
 
 
@@ -88,8 +86,8 @@ class TrainLoader:
     It is not a `DataLoader`, so Lightning does not shard it again.
     """
 
-    def __init__(self, corpus: TrainingData, rank: Rank) -> None:
-        self.corpus, self.rank = corpus, rank
+    def __init__(self, corpus: TrainingData, progress: Progress, rank: Rank) -> None:
+        self.corpus, self.progress, self.rank = corpus, progress, rank
 
     def __len__(self) -> int:
         """The micro-batches of the whole run. Lightning would read a loader of unknown length one batch ahead."""
@@ -104,17 +102,17 @@ class TrainLoader:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
     def __iter__(self) -> Iterator[Batch]:
-        corpus, rank = self.corpus, self.rank
+        corpus, progress, rank = self.corpus, self.progress, self.rank
         while True:
             stop, size = Event(), corpus.batch_size
-            first = corpus.progress.at(corpus.trainer)
+            first = progress.at(corpus.trainer)
             arrays = corpus.training_windows().batches(first, size * rank.count, rank.rows(size), stop)
             batches = ((rank.batch(fields), position) for fields, position in arrays)
             try:
                 for batch, position in _prefetch(batches, stop) if rank.on_gpu else batches:
-                    corpus.progress.advance(position, corpus.trainer)
+                    progress.advance(position, corpus.trainer)
                     yield batch
-                    if corpus.progress.handed_out is not position or corpus.batch_size != size:
+                    if progress.handed_out is not position or corpus.batch_size != size:
                         break  # a state was loaded or the batch size changed, as the Tuner does: start from there
             finally:
                 stop.set()
@@ -137,6 +135,17 @@ class ScoringLoader:
             blank = {name: np.full_like(taken[0][name], value) for name, value in BLANK.items() if name in taken[0]}
             taken += [taken[0] | blank] * (total - len(taken))
             yield self.rank.batch(stack(taken[self.rank.rows(self.size)]))
+
+
+def scored_share(corpus: LightningDataModule, split: Split) -> float:
+    """The share of a split's batches that the trainer's `limit_val_batches` or `limit_test_batches` allows."""
+    if corpus.trainer is None:
+        return 1.0
+    limit = corpus.trainer.limit_test_batches if split == "test" else corpus.trainer.limit_val_batches
+    if isinstance(limit, float):
+        return limit
+    loader = corpus.test_dataloader() if split == "test" else corpus.val_dataloader()
+    return min(1.0, limit / len(loader))
 
 
 def _prefetch(items: Iterator, stop: Event) -> Iterator:

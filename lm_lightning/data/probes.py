@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lm_lightning.batch import IGNORE
+from lm_lightning.batch import IGNORE, Model
 from lm_lightning.data.base import Corpus
-from lm_lightning.data.extra_scores import ExtraScores, Model
+from lm_lightning.data.extra_scores import ExtraScores
 from lm_lightning.data.loaders import Rank, ScoringLoader
 from lm_lightning.data.windows import Arrays, NumberedWindows, Split
 from lm_lightning.errors import UserError, require, require_positive
@@ -69,7 +69,7 @@ class Probe(Corpus):
 
     def describe(self) -> str:
         """The task and its difficulty, in a few words."""
-        return self.name
+        return self.text.name
 
     def window(self, split: str, length: int, seed: int, number: int) -> Arrays:
         rng = np.random.default_rng([SPLITS.index(split), length, seed, number])

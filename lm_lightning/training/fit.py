@@ -24,7 +24,7 @@ from lm_lightning.training.callbacks.signals import Stopped
 from lm_lightning.training.callbacks.stock import StayStopped, early_stop_reason
 from lm_lightning.training.loggers import run_loggers
 from lm_lightning.training.ranks import Followed, started_by_rank_zero
-from lm_lightning.training.run.folder import RunFolder, collect_results, write_results
+from lm_lightning.training.run.folder import RunFolder, collect_results, split_report, write_results
 from lm_lightning.training.run.plan import ENDLESS, Plan, RunSettings
 from lm_lightning.training.run.provenance import Provenance
 from lm_lightning.training.run.resume import RunRecord, Start, open_folder
@@ -165,7 +165,7 @@ class Run:
 
     def _results(self) -> dict[str, Any]:
         """The contents of result.json."""
-        report = self.corpus.report("validation") if "val/loss" in self.model.results else {}
+        report = split_report(self.corpus, "validation") if "val/loss" in self.model.results else {}
         results = collect_results(self.model.results, "val", report, self.trained_share)
         results |= self.speed.metrics() | {"step": self.trainer.global_step, "hardware": self.record.record["hardware"]}
         if self.checkpoints.best_step is not None:

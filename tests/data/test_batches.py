@@ -23,6 +23,7 @@ from lm_lightning.data.text.scoring import ScoringProtocol, TextWindows
 from lm_lightning.data.text.shards import Markers
 from lm_lightning.tokenization import load_tokenizer
 from lm_lightning.tokenization.plain import ByteTokenizer
+from lm_lightning.training.run.folder import split_report
 from tests.data.corpora import as_rank, rows_of, windows, write_folder, write_records
 
 pytestmark = pytest.mark.usefixtures("small_parts")
@@ -112,7 +113,7 @@ def test_a_large_validation_file_is_scored_whole_in_constant_memory(tmp_path, mo
         tracemalloc.start()
         corpus.check("fit")
         corpus.state_dict()
-        corpus.report("validation")
+        split_report(corpus, "validation")
         done = 0
         for batch in corpus.val_dataloader():
             targets = batch["targets"][batch["is_text"]].numpy()
@@ -219,7 +220,7 @@ def test_the_position_belongs_to_the_global_step_in_every_hook(tmp_path):
     corpus = LocalText(write_folder(tmp_path / "text", 2, 30), batch_size=3)
     trainer(max_steps=5, limit_train_batches=4, val_check_interval=3, callbacks=watcher).fit(Recorder(), corpus)
     assert seen == {hook: {0} for hook in hooks}
-    assert corpus.position[0].windows == 5 * 6
+    assert corpus.bookmark.position[0].windows == 5 * 6
 
 
 class Counting(Corpus):
@@ -250,7 +251,17 @@ def test_a_corpus_of_numbered_windows_is_dealt_to_ranks_resumed_and_scored(tmp_p
     trainer(max_steps=3).fit(model, corpus, ckpt_path=tmp_path / "a.ckpt")
     assert [row[0] for row in model.rows] == list(range(2 * 4 + 6))
     assert trainer().validate(model, corpus, verbose=False) == [{"targets": 7 * 4}]
-    assert (corpus.summary(), corpus.train_windows, corpus.report("validation")["xz_bpb"]) == ("counting", None, None)
+    assert (corpus.summary(), corpus.train_windows) == ("counting", None)
+    assert split_report(corpus, "validation")["xz_bpb"] is None
+
+
+def test_a_corpus_and_a_plain_module_may_use_everyday_names_for_their_own_things():
+    corpus, model = Counting(batch_size=2, tokenizer="bytes"), Recorder()
+    corpus.name = corpus.position = corpus.progress = corpus.report = corpus.branch = "the user's own"
+    model.tokenizer = "another library's tokenizer"
+    trainer(max_steps=2).fit(model, corpus)
+    assert [row[0] for row in model.rows] == list(range(8))
+    assert corpus.state_dict()["sources"][0]["windows"] == 8 and corpus.tokenizer.name == "bytes"
 
 
 def test_a_resume_on_other_numbered_windows_is_refused():

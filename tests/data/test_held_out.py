@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lm_lightning.data import FineWeb, LocalText, MixedStream
 from lm_lightning.errors import UserError
 from lm_lightning.tokenization import ReducedTokenizer
+from lm_lightning.training.run.folder import split_report
 from tests.data.corpora import one_pass, prose, windows, write, write_folder, write_records
 
 SETTINGS = {"tokenizer": "bytes", "seq_len": 16}
@@ -83,20 +84,20 @@ def test_the_end_of_a_text_too_large_to_read_is_still_compared(monkeypatch):
     monkeypatch.setattr("lm_lightning.data.text.shards.BATCH_CHARS", 1000)
     text = prose(0, 2000)
     corpus = local(write("train.txt", text), write("val.txt", text[-1500:]))
-    assert "also in the training text" in warnings_of(corpus) and not corpus.trained_text.complete
+    assert "also in the training text" in warnings_of(corpus) and not corpus.bookmark.trained_text.complete
 
 
 def test_a_report_marks_a_partial_score_and_compresses_the_same_text():
     text = prose(1)
     paths = write("a.txt", prose(0, 400)), write("b.txt", text)
-    whole, cut = local(*paths).report("validation"), local(*paths, val_bytes=600).report("validation")
+    whole, cut = split_report(local(*paths), "validation"), split_report(local(*paths, val_bytes=600), "validation")
     assert (whole["partial"], cut["partial"]) == (False, True)
     assert whole["xz_bpb"] == 8 * len(lzma.compress(text.encode(), preset=9)) / 6000
     assert cut["xz_bpb"] == 8 * len(lzma.compress(text[:600].encode(), preset=9)) / 600
     for limit, partial in [(1, True), (0.5, True), (1.0, False), (1000, False)]:
         corpus = local(*paths)
         corpus.trainer = Trainer(accelerator="cpu", logger=False, limit_val_batches=limit)
-        assert corpus.report("validation")["partial"] is partial
+        assert split_report(corpus, "validation")["partial"] is partial
 
 
 def test_weights_with_a_reduced_vocabulary_say_what_new_text_costs(caplog):

@@ -9,6 +9,7 @@ from huggingface_hub import constants
 
 from lm_lightning.data import FineWeb, MixedStream, Source, SourceUnavailable
 from lm_lightning.errors import UserError
+from lm_lightning.training.run.folder import split_report
 from tests.data.corpora import numbers, one_pass, settle, windows
 from tests.data.hub import document, parquet, publish_corpora
 
@@ -58,7 +59,7 @@ def test_splits_of_a_dataset_are_scored_and_they_and_their_copies_never_trained_
 
     only_test = FineWeb("me/mine", split="test", **SETTINGS)
     assert next(only_test.held_out_text()) == document("test", 0)
-    assert only_test.report("validation")["partial"]
+    assert split_report(only_test, "validation")["partial"]
     with pytest.raises(UserError, match="never trained on"):
         only_test.check("fit")
 
@@ -155,7 +156,7 @@ def test_a_restart_deep_into_a_stream_fetches_about_what_an_early_one_does(hub, 
         settle()
         fetched.append(hub.sent - before)
         assert rows == windows(corpus, 1)
-    assert corpus.position[0].cursor.band >= 4
+    assert corpus.bookmark.position[0].cursor.band >= 4
     assert fetched[1] < 2 * fetched[0] < hub.sent / 2
 
 

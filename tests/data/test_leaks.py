@@ -135,7 +135,7 @@ def test_a_runs_own_validation_text_is_checked_exactly_however_large_its_sources
     sources[0]["validation_path"] = write("copy.txt", prose(1, 300)[3000:3300])
     corpus = MixedStream(sources, **SETTINGS)
     with pytest.raises(UserError, match=r"About 100% of the validation text of copy\.txt"):
-        share(corpus, corpus.trained_text)
+        share(corpus, corpus.bookmark.trained_text)
 
 
 def test_a_record_stays_bounded_and_knows_every_generation(monkeypatch):
@@ -143,7 +143,7 @@ def test_a_record_stays_bounded_and_knows_every_generation(monkeypatch):
     texts, trained = [prose(number, 50) for number in range(20)], TrainedText()
     for number, text in enumerate(texts):
         corpus = local(write(f"{number}.txt", text))
-        corpus.inherited = trained
+        corpus.bookmark.inherited = trained
         trained = record(corpus)
     assert len(json.dumps(trained.dump())) < 7 * 200 * 11
     assert all(trained.share_of_documents([text]) > 0.7 for text in texts)
@@ -199,13 +199,13 @@ def test_what_different_conversations_share_is_no_leak(row):
     seen = write_chats("seen.jsonl", map(row, range(40)))
     for count in (1, 10):
         corpus = chat(seen, write_chats("unseen.jsonl", map(row, range(40, 40 + count))))
-        assert share(corpus, corpus.trained_text) == 0
+        assert share(corpus, corpus.bookmark.trained_text) == 0
 
 
 def test_a_farewell_that_ends_every_dialogue_is_no_leak():
     rows = [exchange(*pair) + exchange("Thanks!", "You are welcome.") for pair in labelled(0, 20)]
     corpus = chat(write_rows(Path("chats.jsonl"), [{"messages": row} for row in rows]))
-    assert share(corpus, corpus.trained_text) == 0
+    assert share(corpus, corpus.bookmark.trained_text) == 0
 
 
 def test_banking77_is_told_from_its_held_out_tenth_in_either_reading(shared):

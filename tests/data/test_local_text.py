@@ -203,7 +203,7 @@ def test_the_built_in_text_is_made_once(monkeypatch):
     calls = []
     monkeypatch.setattr("lm_lightning.data.corpora.builtin_text", lambda: calls.append(1) or PROSE)
     for corpus in (LocalText(**SETTINGS), LocalText(**SETTINGS)):
-        assert corpus.name == "pydoc" and PROSE.endswith(next(corpus.held_out_text()))
+        assert corpus.text.name == "pydoc" and PROSE.endswith(next(corpus.held_out_text()))
     assert calls == [1]
 
 
@@ -225,7 +225,7 @@ def test_a_corpus_of_ones_own_only_names_its_sources(book):
     ],
 )
 def test_a_name_is_telling_and_safe_in_a_folder(path, name):
-    assert LocalText(path).name == name
+    assert LocalText(path).text.name == name
 
 
 @pytest.mark.parametrize(

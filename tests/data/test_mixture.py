@@ -106,20 +106,20 @@ def test_a_branch_goes_on_in_the_sources_that_it_keeps_wherever_they_stand(texts
     before = by_source(parent, 5)
     weights = {"c": {0: 5, 1000: 1, 2800: 0}, "b": 1}  # the branch starts at token 2,000
     branch = mixed(weights)
-    assert branch.branch(parent.state_dict())
+    assert branch.bookmark.branch(parent.state_dict())
     after = by_source(branch, 3)
     assert Counter({name: len(rows) for name, rows in after.items()}) == {"c": 8, "b": 16}
     assert before["b"] + after["b"] == whole["b"][:20]
-    assert branch.trained_text.share_of_documents([prose(0)[:3000]]) == 1
+    assert branch.bookmark.trained_text.share_of_documents([prose(0)[:3000]]) == 1
 
     resumed, second = mixed(weights), mixed({"b": 1})
     resumed.load_state_dict(branch.state_dict())
-    assert second.branch(branch.state_dict())
+    assert second.bookmark.branch(branch.state_dict())
     assert windows(resumed, 2) == windows(second, 2) == whole["b"][20:36]
 
-    assert not mixed({"a": 9, "b": 1}).branch(parent.state_dict())
+    assert not mixed({"a": 9, "b": 1}).bookmark.branch(parent.state_dict())
     with pytest.raises(UserError, match="min_chars is not what the run was started with"):
-        mixed(weights, min_chars=5).branch(parent.state_dict())
+        mixed(weights, min_chars=5).bookmark.branch(parent.state_dict())
     with pytest.raises(UserError, match=r"shares is not .* branch with --ckpt_path"):
         mixed({"a": 1, "b": 1}).load_state_dict(parent.state_dict())
 

@@ -84,7 +84,7 @@ def test_a_pass_covers_the_corpus_once(tmp_path, files):
     assert targets <= tokens
     assert tokens.total() - targets.total() < 16 * 4  # under a window for each group of 25 documents
     assert rows[:5] != windows(corpus, 5)
-    assert corpus.position[0].cursor == Cursor(passes=1) and corpus.position[0].used == 5
+    assert corpus.bookmark.position[0].cursor == Cursor(passes=1) and corpus.bookmark.position[0].used == 5
 
 
 def test_the_seed_changes_the_order_and_not_the_held_out_text(tmp_path, monkeypatch):
@@ -147,7 +147,7 @@ def test_a_cap_keeps_the_same_text_in_every_pass_and_for_every_seed(hub, cap):
         else sum(len(r) for _, r, _ in corpus.text.orders[0].shards(Cursor())) == 5000
     )
     seen = {number for row in windows(corpus, 3 * corpus.train_windows) for number in numbers(text_of(row), "web")}
-    assert corpus.position[0].cursor.passes == 3
+    assert corpus.bookmark.position[0].cursor.passes == 3
     assert len(seen) > 20 and seen <= set(numbers(text, "web"))
 
 

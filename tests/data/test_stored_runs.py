@@ -84,7 +84,7 @@ def test_text_that_is_now_cut_in_other_places_starts_its_next_pass_and_says_so_o
     resumed = LocalText(path, cache_dir="upgraded", **SETTINGS)
     resumed.load_state_dict(state)
     resumed.load_state_dict(state)
-    (position,) = resumed.position
+    (position,) = resumed.bookmark.position
     assert (position.cursor.passes, position.used, position.windows) == (1, 0, 16)
     assert caplog.text.count("book.txt now reads differently") == 1
 
@@ -93,7 +93,7 @@ def test_a_stream_of_release_1_starts_its_next_pass_if_it_holds_out_the_same_tex
     first, corpus = (FineWeb(val_bytes=600, **SETTINGS) for _ in range(2))
     state, size = as_release_1(first, streamed=True), len("".join(first.held_out_text()).encode())
     corpus.load_state_dict(after_scoring(state, size))
-    assert corpus.position[0].cursor.passes == 1 and "its next pass starts here" in caplog.text
+    assert corpus.bookmark.position[0].cursor.passes == 1 and "its next pass starts here" in caplog.text
 
 
 def test_a_stream_of_release_1_whose_large_files_now_give_other_validation_text_is_refused(hub):
@@ -123,7 +123,7 @@ def test_a_stored_chat_run_is_scored_only_on_answers_that_it_did_not_train_on(ca
         corpus = Chat(path, tokenizer="bytes", seq_len=256)
         corpus.load_state_dict(state)
         assert untrained and {answer for _, answer in corpus.text.exchanges("validation")} == untrained
-        assert corpus.position[0].windows == corpus.train_windows and caplog.text.count("next pass") == 1
+        assert corpus.bookmark.position[0].windows == corpus.train_windows and caplog.text.count("next pass") == 1
         state = corpus.state_dict()
 
 

@@ -63,15 +63,15 @@ def test_a_set_inside_the_training_folder_and_copies_of_its_documents_are_not_tr
     trained, scored = one_pass(corpus), "".join(corpus.held_out_text())
     assert not any(line in trained for text in [book, *documents[:10]] for line in text.splitlines())
     assert all(text in trained + scored for text in documents[10:]) and book[-100:] not in scored
-    assert check_held_out(corpus, "validation", corpus.trained_text) == 0
+    assert check_held_out(corpus, "validation", corpus.bookmark.trained_text) == 0
 
 
 def test_a_set_that_is_a_part_of_a_training_text_is_refused_or_marked(caplog):
     write("text.txt", prose(0))
     corpus = LocalText("text.txt", validation_sets={"part": write("part.txt", prose(0)[500:2500])}, **SETTINGS)
     with pytest.raises(UserError, match="of the validation set part is also training text"):
-        check_held_out(corpus, "validation", corpus.trained_text)
-    check_held_out(corpus, "validation", corpus.trained_text, allow=True)
+        check_held_out(corpus, "validation", corpus.bookmark.trained_text)
+    check_held_out(corpus, "validation", corpus.bookmark.trained_text, allow=True)
     assert "val/part/bpb is not a held-out score" in caplog.text
 
 

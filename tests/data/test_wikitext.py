@@ -5,6 +5,7 @@ import pytest
 from lm_lightning.batch import IGNORE
 from lm_lightning.data import WikiText
 from lm_lightning.errors import UserError
+from lm_lightning.training.run.folder import split_report
 from tests.data.corpora import one_pass, write_folder
 from tests.data.hub import wikitext_rows
 
@@ -36,7 +37,7 @@ def test_the_hub_and_a_folder_give_the_text_of_each_protocol(hub, folder, local)
     strided = WikiText(protocol="huggingface", stride=20, **options)
     assert bytes(scored(strided.test_dataloader())) == data[1:]
     xz = lzma.compress(data)
-    assert strided.report("test") == {
+    assert split_report(strided, "test") == {
         "corpus": "wikitext" if local else "wikitext-2",
         "split": "test",
         "protocol": "huggingface",

@@ -128,7 +128,7 @@ class Outage(L.Callback):
         self.left, self.rank = after, rank
 
     def on_train_start(self, trainer, _):
-        advance = trainer.datamodule.progress.advance
+        advance = trainer.datamodule.bookmark.progress.advance
 
         def failing(*args):
             self.left -= 1
@@ -137,7 +137,7 @@ class Outage(L.Callback):
             advance(*args)
 
         if trainer.global_rank == self.rank:
-            trainer.datamodule.progress.advance = failing
+            trainer.datamodule.bookmark.progress.advance = failing
 
 
 class Windows(L.Callback):

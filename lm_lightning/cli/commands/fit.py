@@ -60,7 +60,7 @@ def _default_run_dir(config: Namespace) -> str:
     parts = [Path(str(config.config[0])).stem if config.config else "run"]
     if config.size and "size" in config.command_line.flags:
         parts.append(sizing.label(config.size))
-    parts.append(building.build_corpus(config).name)
+    parts.append(building.build_corpus(config).text.name)
     return str(Path("runs", "-".join(parts)))
 
 
@@ -91,10 +91,10 @@ def build_run(parser: options.Parser, config: Namespace, folder: RunFolder) -> R
         require_same_run(start, stored, corpus)
         precision = keep_precision(trainer, trainer_options, start.run["precision"])
         position = state.find(start.checkpoint) or {}  # a branch may have a corpus of another class
-        corpus.pin(position)
+        corpus.bookmark.pin(position)
     model = builder.build(corpus)
     if start and start.is_branch:
-        start.has_new_data = corpus.branch(position)
+        start.has_new_data = corpus.bookmark.branch(position)
     elif start:
         corpus.load_state_dict(position)  # refuses a changed text
 
@@ -102,7 +102,7 @@ def build_run(parser: options.Parser, config: Namespace, folder: RunFolder) -> R
     if trainer.limit_val_batches:
         # A run that has started on this text goes on, and its scores are marked.
         allow = config.allow_trained_text or bool(start and not start.has_new_data)
-        trained_share = leaks.check_held_out(corpus, "validation", corpus.trained_text, allow=allow)
+        trained_share = leaks.check_held_out(corpus, "validation", corpus.bookmark.trained_text, allow=allow)
     require(
         not (isinstance(trainer.strategy, ModelParallelStrategy) and model.optim.name == "adamw8bit"),
         "8-bit AdamW cannot be sharded: use configs/trainer/ddp.yaml, or another --model.optim.name",

@@ -6,7 +6,7 @@ from jsonargparse import Namespace
 
 from lm_lightning import storage
 from lm_lightning.cli import building, options
-from lm_lightning.cli.outputs import check_output
+from lm_lightning.cli.outputs import check_output, local_files
 from lm_lightning.data import Corpus
 from lm_lightning.data.facts import Facts, render
 from lm_lightning.errors import printable, require_positive
@@ -17,7 +17,7 @@ def inspect(argv: list[str]) -> None:
     parser.add_argument("--output", type=str | None, help="A JSON file for the whole report.")
     config = options.parse(parser, argv)
     corpus = building.training_corpus(config)
-    check_output(config.output, "report", corpus.local_files())
+    check_output(config.output, "report", local_files(corpus))
     budget, tokenizer = _budget_tokens(config, corpus), corpus.tokenizer
 
     report: Facts = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size, "budget_tokens": budget}

@@ -11,13 +11,13 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lm_lightning import checkpoint, data, storage
 from lm_lightning.cli import building, options
-from lm_lightning.cli.outputs import check_output
+from lm_lightning.cli.outputs import check_output, local_files
 from lm_lightning.data import Corpus, leaks, state
 from lm_lightning.errors import UserError, explained, require
 from lm_lightning.models import LanguageModel
 from lm_lightning.training import console
 from lm_lightning.training.loggers import run_loggers
-from lm_lightning.training.run.folder import collect_results, write_results
+from lm_lightning.training.run.folder import collect_results, split_report, write_results
 from lm_lightning.training.trainer import REFUSED, build_trainer
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def score(command: str, split: Literal["validation", "test"], prefix: str, argv:
         del saved  # it may hold a second copy of the weights
     else:
         model, corpus = _pretrained(config, command)
-    check_output(config.output, "scores", corpus.local_files())
+    check_output(config.output, "scores", local_files(corpus))
     limit = f"trainer.limit_{prefix}_batches"
     require(config[limit] != 0, f"--{limit} 0 leaves nothing to score")
 
@@ -50,7 +50,7 @@ def score(command: str, split: Literal["validation", "test"], prefix: str, argv:
         with explained(REFUSED, MisconfigurationException):
             run = trainer.test if split == "test" else trainer.validate
             run(model, datamodule=corpus, verbose=False)
-        report = corpus.report(split)
+        report = split_report(corpus, split)
         results = collect_results(model.results, prefix, report, trained_share) | report
     finally:
         for logger in run_loggers(trainer):
@@ -122,7 +122,7 @@ def _from_checkpoint(config: Namespace, saved: dict[str, Any], stage: str) -> tu
     corpus = building.build_corpus(config)
     model.objective = objective
     if not _chooses_corpus(given) and given.flags.keys().isdisjoint({"data.path", "data.revision", "data.sources"}):
-        corpus.pin(saved[type(corpus).__qualname__])  # a later revision may hold out what was trained on
+        corpus.bookmark.pin(saved[type(corpus).__qualname__])  # a later revision may hold out what was trained on
     corpus.adopt(model.tokenizer, model.seq_len)
     corpus.check(stage)
     model.check_window(corpus.seq_len)

@@ -96,7 +96,7 @@ class Chat(Corpus):
         self.columns = prompt_column, response_column
         require_positive(**{"--data.min_seq_len": min_seq_len})
         self.template_name, self.pack, self.min_seq_len = chat_template, pack, min_seq_len
-        self._pins = Pins(today=date.today().isoformat())
+        self.bookmark.pins = Pins(today=date.today().isoformat())
 
     def make_text(self, pins: Pins) -> "ChatText":
         return ChatText(self, pins)
@@ -319,6 +319,7 @@ class ChatText(CorpusText):
                 yield f"{share} are left out. {self.reasons(split)}.{self._length_advice(split)}"
         if passed := self.files.passed_over:
             yield f"{len(passed):,} files are passed over, such as {passed[0][0]} ({passed[0][1]})."
+        yield from super().warnings()
 
     def reasons(self, split: Tokenised) -> str:
         """Why records of a split are left out, and which."""

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -27,7 +27,7 @@ from lm_lightning.data.text.order import Order, TokenWindows
 from lm_lightning.data.text.scoring import ScoringProtocol, TextWindows
 from lm_lightning.data.text.shards import Markers, ShardStore
 from lm_lightning.data.text.survey import Survey, sample_training_text
-from lm_lightning.data.text.validation_sets import ValidationSet
+from lm_lightning.data.text.validation_sets import WithSets
 from lm_lightning.data.windows import Positions, Split
 from lm_lightning.errors import require
 from lm_lightning.tokenization import Tokenizer, load_tokenizer
@@ -48,16 +48,12 @@ def open_source(source: Source, commit: str | None, corpus: Options) -> Collecti
     return HubFiles(source, corpus.cache, corpus.min_chars, corpus.retry_seconds, commit)
 
 
-class TextOptions(Options, Protocol):
-    validation_sets: dict[str, ValidationSet]
-
-
 class RunningText(CorpusText):
     """Documents from one or more sources. They are tokenised a shard at a time, as training needs them."""
 
-    corpus: TextOptions
+    corpus: WithSets
 
-    def __init__(self, corpus: TextOptions, pins: Pins, sources: Sequence[Source]) -> None:
+    def __init__(self, corpus: WithSets, pins: Pins, sources: Sequence[Source]) -> None:
         super().__init__(corpus, pins, _unique_names([source.label for source in sources]))
         self.sources = sources
         self.phases = phases_of(sources)
@@ -275,6 +271,7 @@ class RunningText(CorpusText):
                 for collection, held_out in zip(self.collections, self.held_out("validation"), strict=True)
             )
             yield from vocabulary.adoption_warnings(adopted, self.corpus.reduce_vocab, samples)
+        yield from super().warnings()
 
     def report(self, split: Split, share: float) -> dict[str, Any]:
         texts, protocol = self.scored(split), self.scoring_protocol()

@@ -53,7 +53,7 @@ class Samples(L.Callback):
             log.warning(f"No sample was generated: {type(error).__name__}: {error}")
 
     def _sample(self, model: LanguageModel, corpus: Corpus | None) -> None:
-        examples = corpus.held_out_prompts() if corpus else []
+        examples = corpus.text.held_out_prompts() if corpus else []
         if examples:
             self.transcript = self._answer(model, examples)
             return

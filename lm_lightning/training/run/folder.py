@@ -12,11 +12,20 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lm_lightning import storage
+from lm_lightning.data import Corpus
+from lm_lightning.data.loaders import scored_share
+from lm_lightning.data.windows import Split
 from lm_lightning.errors import UserError, require
 from lm_lightning.migrate import run_marker
 
 FORMAT = 1
 ANOTHER = "to start a new run, pass another --run_dir"
+
+
+def split_report(corpus: Corpus, split: Split) -> dict[str, Any]:
+    """What a reader needs to compare a score on this split with another."""
+    facts = corpus.text.report(split, scored_share(corpus, split))
+    return {"corpus": corpus.text.name, "split": split, "partial": corpus.is_partial(split)} | facts
 
 
 def collect_results(

@@ -160,7 +160,7 @@ def require_same_run(start: Start, config: dict[str, Any], corpus: Corpus) -> No
     free = (*FREE, *(f"data.{name}" for name in corpus.FREE_ON_RESUME))
     if start.is_branch:
         free += FREE_IN_A_BRANCH
-        if corpus.sources():  # `Corpus.branch` compares the settings that shape running text
+        if corpus.sources():  # `Bookmark.branch` compares the settings that shape running text
             free += ("data",)
     before, now = dict.fromkeys(now, "unset") | before, dict.fromkeys(before, "unset") | now
     changed = [name for name in now if before[name] != now[name] and not _is_among(name, free)]
