@@ -17,6 +17,11 @@ CURVES = {
         "Model FLOPs utilisation": "perf/mfu",
     },
     "Validation by source": {"Bits per byte": "^val/.+/bpb$", "Loss": "^val/.+/loss$", "Perplexity": "^val/.+/ppl$"},
+    "Layers (with --layer_stats)": {
+        "Output RMS": "^layers/.+/output_rms$",
+        "Gradient norm": "^layers/.+/grad_norm$",
+        "Update ratio": "^layers/.+/update_ratio$",
+    },
     "Context": {"Loss from position N to 2N - 1": "^val/position/"},
 }
 

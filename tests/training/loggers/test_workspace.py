@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -19,6 +20,9 @@ def test_the_saved_view_plots_the_metrics_against_tokens(server, capsys):
     plotted = {name for curve in curves for name in curve.get("metrics", ())}
     assert plotted >= {"val/bpb", "train/loss", "lr", "grad_norm", "perf/tokens_per_s", "perf/memory_gb"}
     assert all(name in sent["spec"] for name in ("val/by_position_table", '"samples"', "train/expert_load"))
+    patterns = [curve["metricRegex"] for curve in curves if "metricRegex" in curve]
+    for name in ("layers/0/output_rms", "layers/11/grad_norm", "layers/3/update_ratio", "val/wiki/bpb"):
+        assert sum(bool(re.search(pattern, name)) for pattern in patterns) == 1
 
 
 def test_a_refusal_names_the_project(server):
