@@ -140,6 +140,12 @@ def checkpoint_file(path: str | Path) -> Path:
     return path / "last.ckpt" if (path / "last.ckpt").exists() else path / "checkpoints" / "last.ckpt"
 
 
+def without_tensors(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's descriptions and counters, without the parts that can be as large as the model."""
+    large = (*WEIGHTS, "averaging_state", "optimizer_states", "callbacks", "objective_state")
+    return {key: value for key, value in checkpoint.items() if key not in large}
+
+
 def read_checkpoint(path: str | Path, *, mapped: bool = True) -> dict[str, Any]:
     """Read a checkpoint onto the CPU, after verifying its checksums. Nothing in the file is run.
 

@@ -12,6 +12,7 @@ from lm_lightning.cli import building
 from lm_lightning.cli.shapes import TOLERANCE, ShapeSearch, SizeError
 from lm_lightning.data import Corpus
 from lm_lightning.errors import UserError
+from lm_lightning.models import LanguageModel
 from lm_lightning.optim import OptimSettings
 from lm_lightning.training import hardware
 from lm_lightning.training.console import short
@@ -102,7 +103,7 @@ def _size_training(config: Namespace, fixed: set[str], seq_len: int) -> None:
             config[name.replace("data.", "data.init_args.")] = value
 
 
-def _shape(cls: Any, settings: dict[str, Any], fixed: set[str], size: int) -> dict[str, Any]:
+def _shape(cls: type[LanguageModel], settings: dict[str, Any], fixed: set[str], size: int) -> dict[str, Any]:
     arguments, count = ShapeSearch(cls, settings, fixed, size).best()
     if abs(count / size - 1) > TOLERANCE:
         shape = ", ".join(

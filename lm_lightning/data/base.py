@@ -139,7 +139,7 @@ class Corpus(BatchSource):
         return self._text
 
     @text.setter
-    def text(self, value: object) -> None:
+    def text(self, value: Any) -> None:
         raise UserError(f"{type(self).__name__} sets self.text, which every Corpus has: choose another name")
 
     @cached_property

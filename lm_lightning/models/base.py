@@ -214,7 +214,7 @@ class LanguageModel(L.LightningModule):
 
     @classmethod
     def named_classes(cls, settings: dict[str, Any]) -> list[str]:
-        """The user's classes that the constructor imports by path. A checkpoint may not name them unasked."""
+        """The user's classes that the constructor imports by path. To load a checkpoint, the user must name them."""
         return []
 
     @classmethod

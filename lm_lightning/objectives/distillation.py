@@ -129,8 +129,7 @@ class Distillation(Objective):
         is_in_a_folder = len(path.parts) > 1 and path.parent.is_dir()  # a mistyped runs/big is no Hub id
         if (path / "config.json").is_file() or not (path.exists() or path.suffix == ".ckpt" or is_in_a_folder):
             return {}
-        large = (*storage.WEIGHTS, "optimizer_states", "objective_state")
-        return {key: value for key, value in storage.read_checkpoint(path).items() if key not in large}
+        return storage.without_tensors(storage.read_checkpoint(path))
 
     @contextmanager
     def _naming_our_options(self) -> Iterator[None]:

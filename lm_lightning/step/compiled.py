@@ -192,7 +192,7 @@ class CompiledLoss(Compiled):
                 ) from error
             self._give_up(error)
             model.zero_grad()
-            with _leaving_no_trace(model):
+            with _restoring_buffers(model):
                 pending.rewind_random_state()
                 with model.trainer.precision_plugin.train_step_context():
                     loss = self.plain(model, *pending.args)[0]
@@ -232,7 +232,7 @@ class CompiledLoss(Compiled):
     def _loss_and_gradients(self, function: Any, model: LightningModule, *args: Any) -> tuple[Tensor, list[Tensor]]:
         """Run both passes, and leave the gradients, the buffers and the random state as they were."""
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        with _leaving_no_trace(model):
+        with _restoring_buffers(model):
             loss = function(model, *args)[0]
             with torch.autocast(model.device.type, enabled=False):
                 gradients = torch.autograd.grad(loss * self.LOSS_SCALE, parameters, materialize_grads=True)
@@ -240,7 +240,7 @@ class CompiledLoss(Compiled):
 
 
 @contextmanager
-def _leaving_no_trace(model: LightningModule) -> Iterator[None]:
+def _restoring_buffers(model: LightningModule) -> Iterator[None]:
     """Restore the model's buffers and the random state afterwards."""
     device, buffers = model.device, {name: buffer.clone() for name, buffer in model.named_buffers()}
     try:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lm_lightning.batch import Batch, as_batch
 from lm_lightning.models import LanguageModel
 from lm_lightning.optim.gradients import local, whole
-from lm_lightning.training.replay import leaving_no_trace, outside_a_step, watching
+from lm_lightning.training.replay import in_eval_mode, outside_a_step, watching
 
 HUGE_GROWTH = 100  # a layer that multiplies the activations' RMS by this much has gone wrong, whatever follows it
 SCORED_POSITIONS = 64  # the logits of a whole batch may not fit in memory
@@ -92,7 +92,7 @@ def _growth(model: LanguageModel, batch: Batch) -> str:
     embeddings = {module for module in model.modules() if isinstance(module, nn.Embedding)}
     embeddings -= {module for block in blocks for module in block.modules()}
     layers = {name: module for name, module in model.named_modules() if module in blocks or module in embeddings}
-    with leaving_no_trace(model), outside_a_step(model):
+    with in_eval_mode(model), outside_a_step(model):
         with watching(layers, measure):
             hidden = LanguageModel.states(model, batch)
         measure("the last hidden state", hidden)

@@ -42,7 +42,7 @@ def watching(modules: Mapping[str, nn.Module], see: Callable[[str, Tensor], None
 
 
 @contextmanager
-def leaving_no_trace(model: LanguageModel) -> Iterator[None]:
+def in_eval_mode(model: LanguageModel) -> Iterator[None]:
     """Run in eval mode without gradients. Then restore each module's mode, and torch's random state."""
     modes = {module: module.training for module in model.modules()}
     device = model.device

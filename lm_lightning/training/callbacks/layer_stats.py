@@ -8,13 +8,14 @@ import lightning as L
 import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lm_lightning.batch import Batch, as_batch
 from lm_lightning.errors import require, require_positive
 from lm_lightning.models import LanguageModel
 from lm_lightning.optim.gradients import local
 from lm_lightning.training.ranks import summed
-from lm_lightning.training.replay import leaving_no_trace, outside_a_step, watching
+from lm_lightning.training.replay import in_eval_mode, outside_a_step, watching
 
 
 class LayerStats(L.Callback):
@@ -45,7 +46,7 @@ class LayerStats(L.Callback):
         if (trainer.global_step + 1) % self.every_steps == 0:
             self._batches.append(as_batch(batch))
 
-    def on_before_optimizer_step(self, trainer: L.Trainer, model: LanguageModel, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: L.Trainer, model: LanguageModel, optimizer: Optimizer) -> None:
         if not self._batches:
             return
         self._output_rms = _output_rms(model, self._batches)
@@ -63,7 +64,8 @@ class LayerStats(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, model: LanguageModel, *_: Any) -> None:
         if not self._matrices:
             return
-        # The model corrects the gradient for unscored tokens only as it clips. Its own norm reveals that factor.
+        # Our norms were taken before the model rescaled the gradient by the step's count of scored tokens. The model
+        # logs the whole norm after rescaling, so the ratio of the two whole norms is that factor.
         scale = float(model.totals.latest.get("grad_norm", self._whole_norm)) / (self._whole_norm or 1)
         metrics = {}
         for index, pairs in enumerate(self._matrices):
@@ -100,7 +102,7 @@ def _output_rms(model: LanguageModel, batches: list[Batch]) -> list[float]:
         squares[name] += _square_sum(output)
         counts[name] += output.numel()
 
-    with leaving_no_trace(model), outside_a_step(model), watching(blocks, add):
+    with in_eval_mode(model), outside_a_step(model), watching(blocks, add):
         for batch in batches:
             LanguageModel.states(model, batch)
     sums = zip(summed(model.trainer, *squares.values()), summed(model.trainer, *counts.values()), strict=True)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Provenance(L.Callback):
-    """Stores in every checkpoint the code that trained it, and the step from which each version of that code did."""
+    """Records in every checkpoint which code trained it. A resume after an edit adds a second record."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.current = source_digests(config) | _versions() | _commit(config)
@@ -32,13 +32,13 @@ class Provenance(L.Callback):
         return self.earlier[max(self.earlier)] if self.earlier else {}
 
     def history(self, step: int) -> dict[int, dict[str, Any]]:
-        """Each record, under the step from which it holds. The current code counts only once it has taken a step."""
+        """The records, keyed by the step at which each code took over. Code that has taken no step is left out."""
         if step == self.first_step or self.current == self.previous:
             return self.earlier
         return self.earlier | {self.first_step: self.current}
 
     def results(self, step: int) -> dict[str, Any]:
-        """For result.json. A value that changed during the run reads "OLD then NEW", and so equals neither."""
+        """For result.json. A value that changed is written "OLD then NEW", so `compare` matches it with neither."""
         records = self.history(step).values() or [self.current]
         results = {}
         for name in self.current:

@@ -93,9 +93,7 @@ def _read(path: Path) -> Start:
     checkpoint = storage.read_checkpoint(path)
     run = checkpoint.get(storage.RUN, {})
     require("config" in run, f"{path} holds no run that fit can resume: start from its weights with --model.init_from")
-    large = (*storage.WEIGHTS, "averaging_state", "optimizer_states", "callbacks", "objective_state")
-    small = {key: value for key, value in checkpoint.items() if key not in large}
-    return Start(path, checkpoint["global_step"], small, run, run["named"])
+    return Start(path, checkpoint["global_step"], storage.without_tensors(checkpoint), run, run["named"])
 
 
 def find_start(folder: RunFolder, ckpt_path: str | None) -> Start | None:
