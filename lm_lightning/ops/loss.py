@@ -206,12 +206,14 @@ def _softmax(
         if softcap:
             tanh = x.div_(softcap).tanh_()
             x = tanh * softcap
-        top = x.amax(1, keepdim=True) / LN2
-        bits = torch.add(-top, x, alpha=1 / LN2, out=x)  # exp2 is up to twice as fast as exp on a CPU
+        # exp2 is up to twice as fast as exp on a CPU. Subtract before scaling: otherwise the rounding of a diverged
+        # model's huge logits overflows it.
+        top = x.amax(1, keepdim=True)
+        bits = x.sub_(top).mul_(1 / LN2)
         chosen = bits.gather(1, index)
         total = bits.exp2_().sum(1, keepdim=True)
         all_nats.append((total.log2() - chosen) * LN2)
-        all_lse.append((total.log2() + top) * LN2)
+        all_lse.append(total.log2() * LN2 + top)
         if gradient:  # d objective / d logits = p (1 + 2 z_weight lse) - onehot
             bits.mul_((1 + 2 * z_weight * all_lse[-1]) * weight / total).scatter_add_(1, index, -weight)
             if softcap:

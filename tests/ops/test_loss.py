@@ -31,6 +31,14 @@ def test_loss_and_gradients_equal_the_plain_formula(rows, z_weight, scale, softc
 
 
 @pytest.mark.usefixtures("either_backend")
+def test_the_huge_logits_of_a_diverged_model_give_its_true_loss():
+    (hidden, weight, _), targets = problem()
+    hidden, weight = 1e5 * hidden.detach(), 1e5 * weight.detach()
+    wanted = F.cross_entropy(F.linear(hidden, weight).mT, targets, reduction="none")
+    torch.testing.assert_close(chunked_cross_entropy(hidden, weight, None, targets).nats, wanted, rtol=1e-3, atol=0)
+
+
+@pytest.mark.usefixtures("either_backend")
 def test_a_vocabulary_of_several_blocks_is_scored_with_no_bias_and_no_gradient():
     hidden, weight, targets = torch.randn(3, 8), torch.randn(20_001, 8), torch.tensor([0, 9_000, 20_000])
     wanted = F.cross_entropy(F.linear(hidden.double(), weight.double()), targets, reduction="none")

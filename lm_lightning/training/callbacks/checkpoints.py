@@ -24,10 +24,10 @@ def monitored(model: LanguageModel) -> str:
 
 
 def is_better(model: LanguageModel, score: float, other: float | None) -> bool:
-    """Compare two values of the monitored metric. With no `other`, the score need only beat the worst possible one."""
-    if model.objective.higher_is_better:
-        return score > (-math.inf if other is None else other)
-    return score < (math.inf if other is None else other)
+    """Compare two values of the monitored metric. A score that is not finite never wins, and any other beats None."""
+    if other is None or not math.isfinite(score):
+        return math.isfinite(score)
+    return score > other if model.objective.higher_is_better else score < other
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
