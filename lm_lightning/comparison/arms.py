@@ -22,8 +22,10 @@ from lm_lightning.data import Corpus, leaks
 from lm_lightning.data.cache import digest
 from lm_lightning.errors import require
 from lm_lightning.models import LanguageModel
+from lm_lightning.models.base import PRECISION_WARNINGS
 from lm_lightning.optim import OptimSettings
 from lm_lightning.step.weights import import_class
+from lm_lightning.training.hardware import is_cpu
 from lm_lightning.training.run.plan import ENDLESS, Plan
 from lm_lightning.training.run.source import source_digests
 
@@ -91,10 +93,9 @@ class Arm:
     @cached_property
     def bytes_per_token(self) -> float:
         """The bytes of text that a token of the budget stands for, in the first training windows."""
-        count, stop = max(1, min(SAMPLED_TOKENS, self.tokens or SAMPLED_TOKENS) // self.plan.seq_len), Event()
-        batches: Any = self.corpus.training_windows().batches(
-            self.corpus.bookmark.position, count, slice(0, count), stop
-        )
+        count = max(1, min(SAMPLED_TOKENS, self.tokens or SAMPLED_TOKENS) // self.plan.seq_len)
+        start, stop = self.corpus.bookmark.position, Event()
+        batches: Any = self.corpus.training_windows().batches(start, count, slice(0, count), stop)
         with closing(batches):
             windows, _ = next(batches)
             stop.set()
@@ -130,6 +131,7 @@ def build_arm(entry: Entry, given: Namespace, parser: options.Parser, check: Cal
     if is_trained:
         config.data.init_args.tokenizer = None
     model, corpus = building.build(config)
+    _require_rankable(config.trainer, corpus)
     leaks.check_held_out(corpus, "validation", corpus.bookmark.trained_text, allow=config.allow_trained_text)
     corpus.summary()  # tokenises a small corpus now, so that its first run does not pay the time and memory
     given.model = config.model  # a checkpoint may have set its sizes
@@ -142,3 +144,17 @@ def build_arm(entry: Entry, given: Namespace, parser: options.Parser, check: Cal
     check(model)
     plan = building.build_plan(config, corpus)
     return Arm(*entry, given, plain, corpus, plan, is_trained, model.flops_per_token(corpus.seq_len), code)
+
+
+def _require_rankable(trainer: Namespace, corpus: Corpus) -> None:
+    """Refuse an arm whose runs would end without a BPB, or would not use the precision that the report names."""
+    require(trainer.limit_val_batches != 0, "--trainer.limit_val_batches 0 leaves no score to rank: leave it out")
+    require(
+        corpus.text.collections or corpus.validation_sets or "bytes" in next(iter(corpus.val_dataloader())),
+        f"arms are ranked by BPB, and the windows of {type(corpus).__name__} count no bytes: give them a `bytes` field",
+    )
+    require(trainer.precision != "16-true", PRECISION_WARNINGS["16-true"])
+    require(
+        str(trainer.precision) not in ("16", "16-mixed") or not is_cpu(trainer.accelerator),
+        "on a CPU, Lightning would replace the precision 16-mixed by bf16-mixed: name that one",
+    )

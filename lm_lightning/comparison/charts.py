@@ -37,7 +37,7 @@ def label(axes: Axes, x_title: str, y_title: str, log_base: int | None = None) -
     if log_base == 10:  # a ladder may span less than a decade, which would leave no tick
         axes.set_xticks([float(f"{x:.2g}") for x in np.geomspace(*axes.get_xlim(), 6)[1:-1]])
         axes.minorticks_off()
-    axes.xaxis.set_major_formatter(EngFormatter(sep="") if axes.get_xlim()[1] > 2000 else "{x:.4g}")
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if axes.get_xlim()[1] > 2000 else "{x:g}")
 
 
 def add_legend(figure: Figure) -> Figure:

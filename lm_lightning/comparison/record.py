@@ -75,12 +75,12 @@ def update(output: Path, rounds: list[Round], *, dry_run: bool) -> list[str]:
 
 
 def earlier_results(each: Round) -> list[str]:
-    """What the arms scored before their code was edited, oldest first."""
-    notes, tuning = [], "-seed0" if each.tune else ""
+    """What the ranked runs scored before their code was edited, oldest first. Other rates and seeds are left out."""
+    notes = []
     for shelf in sorted(each.output.glob("earlier/*"), key=lambda path: path.stat().st_mtime):
         for arm in each.arms:
-            ranked = [run for run in _runs_in(shelf / each.terms.label, arm) if run.path.name[-6:] != tuning]
-            for standing in scores.rank([(arm, [*ranked])], each.terms.metrics):
+            places = [run.path.relative_to(each.output / "runs") for run in each.ranked_runs(arm)]
+            for standing in scores.rank([(arm, [RunFolder(shelf / place) for place in places])], each.terms.metrics):
                 result = f"{standing.bpb:.4f} (seeds: {len(standing.runs)})"
                 notes.append(f"Before the edit, {arm.name} scored {result}. Those runs are in {shelf}.")
     return notes

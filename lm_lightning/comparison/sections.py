@@ -148,8 +148,11 @@ def _cautions(standings: list[Standing], sets: list[str]) -> list[str]:
         name, wait = standing.name, standing.mean("perf/data_wait")
         if len(standing.runs) < max(len(other.runs) for other in standings):
             notes.append(f"{name}'s mean leaves out its failed runs, which flatters it if they diverged.")
-        if standing.mean("trained_share") > leaks.NOTABLE_SHARE:
-            notes.append(f"{name}: {leaks.mark(standing.mean('trained_share'))}")
+        corpus, shares = standing.arm.corpus, {name: standing.mean("trained_share")}
+        if sets:
+            by_set = leaks.set_shares(corpus, corpus.bookmark.trained_text)
+            shares = {f"{name} on {each}": share for each, share in by_set.items()}
+        notes += [f"{label}: {leaks.mark(share)}" for label, share in shares.items() if share > leaks.NOTABLE_SHARE]
         if standing.arm.is_trained:
             notes.append(f"{name} starts from trained weights, whose cost is not counted here.")
         if wait > LONG_WAIT:

@@ -37,9 +37,13 @@ def check_held_out(corpus: Corpus, split: Split, trained: TrainedText, *, allow:
     return found if is_known or found > NOTABLE_SHARE else None
 
 
+def set_shares(corpus: Corpus, trained: TrainedText) -> dict[str, float]:
+    """The share of each validation set that is known to be trained on."""
+    return {name: trained.share_of_documents(each.text.sample()) or 0 for name, each in corpus.validation_sets.items()}
+
+
 def _check_sets(corpus: Corpus, trained: TrainedText, allow: bool) -> None:
-    for name, each in corpus.validation_sets.items():
-        share = trained.share_of_documents(each.text.sample()) or 0
+    for name, share in set_shares(corpus, trained).items():
         problem = f"About {share:.0%} of the validation set {name} {TRAINED}"
         require(allow or not is_refused(share), f"{problem}: remove the copy, or give other text.\n{ANYWAY}")
         if share > NOTABLE_SHARE:

@@ -10,6 +10,7 @@ import pytest
 
 from lm_lightning import UserError, load
 from tests.comparison.folders import result, table, write_config
+from tests.finetune.chats import write_rows
 from tests.runs import run, saved
 
 pytestmark = pytest.mark.usefixtures("configs")
@@ -73,6 +74,9 @@ def test_different_corpora_are_ranked_on_the_named_sets(started):
         ("a.yaml wide.yaml --with narrow.yaml", "narrow.yaml would erase the configs' difference in model.width"),
         ("b.yaml --vary model.optim.lr 0.1 0.2 --tune", "differ only in their rates"),
         ("b.yaml --vary data.batch_size 1 2 --trainer.limit_val_batches 1", "on different text"),
+        ("b.yaml --trainer.limit_val_batches 0", "no score to rank"),
+        ("b.yaml --vary trainer.precision 32-true 16-true", "training diverges"),
+        ("b.yaml --vary trainer.precision 32-true 16-mixed --trainer.accelerator cpu", "would replace the precision"),
     ],
 )
 def test_a_comparison_that_could_show_nothing_true_is_refused(words, message):
@@ -83,6 +87,31 @@ def test_a_comparison_that_could_show_nothing_true_is_refused(words, message):
     with pytest.raises(UserError, match=message):
         run("compare", *words.split(), "--max_tokens", 64, *(FLAGS if "copy" in words else TEXT))
     assert not Path("out").exists()
+
+
+def test_a_corpus_that_counts_no_bytes_is_refused_before_it_is_trained_on():
+    with pytest.raises(UserError, match="the windows of Counting count no bytes"):
+        run("compare", "b.yaml", "--data", "tests.data.test_batches.Counting", "--max_tokens", 64, "--output=out")
+    assert not Path("out").exists()
+
+
+def test_tokenizers_are_ranked_on_conversations_only_if_the_same_ones_fit():
+    rows = [{"question": f"Say {number}.", "answer": "ab " * (number % 2 * 60 + 1)} for number in range(200)]
+    chats = ["--with", "configs/data/chat.yaml", "--data.path", write_rows(Path("chats.jsonl"), rows)]
+    command = ["compare", "b.yaml", *chats, "--vary", "data.tokenizer", "bytes", "gpt2", "--max_tokens", 999]
+    run(*command, "--data.seq_len", 400, "--output=out", "--dry_run")
+    with pytest.raises(UserError, match="differ in their text"):
+        run(*command, "--data.seq_len", 150, "--output=out", "--dry_run")
+
+
+def test_the_report_marks_the_arm_that_trained_on_a_validation_set(started):
+    text = Path(shutil.__file__).read_text("utf-8")
+    Path("other.txt").write_text(text[:20_000], "utf-8")
+    Path("set.txt").write_text(text[1000:4000], "utf-8")
+    arms = ["--vary", "data.path", "text.txt", "other.txt", "--data.validation_sets", "{one: set.txt}"]
+    run("compare", "b.yaml", *arms, "--allow_trained_text=true", "--max_tokens", 64, *FLAGS)
+    report = Path("out/table.md").read_text("utf-8")
+    assert "other.txt on one: This is not a held-out score" in report and report.count("not a held-out") == 1
 
 
 @pytest.fixture
@@ -113,6 +142,18 @@ def test_an_edit_retrains_only_its_arm_and_keeps_the_old_results(edit, started, 
     edit("x")
     run(*command)
     assert len(started) == 3 and table()["mine"]["val/bpb"] == before
+
+
+def test_the_score_before_an_edit_is_that_of_the_ranked_rate_and_seeds(edit, started, capsys):
+    command = ["compare", "a.yaml", "mine.yaml", "--max_tokens", 64, *TEXT]
+    edit("x")
+    run(*command)
+    for other in ("rate-x2/mine-seed0", "mine-seed1"):  # as --tune and --seeds leave them
+        scores = Path(shutil.copytree("out/runs/mine-seed0", f"out/runs/{other}"), "result.json")
+        scores.write_text(json.dumps(result("mine-seed0") | {"val/bpb": 1.0}))
+    edit("1.0 * x")
+    run(*command)
+    assert f"Before the edit, mine scored {result('mine-seed0')['val/bpb']:.4f} (seeds: 1)" in shown(capsys)
 
 
 def test_a_run_whose_code_changed_meanwhile_is_not_ranked(edit, started, monkeypatch):

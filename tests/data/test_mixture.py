@@ -148,5 +148,7 @@ def test_a_run_on_one_text_anneals_on_a_mixture_and_the_branch_resumes_exactly(t
         fit("leaky", "MixedStream", 7, *later, "--data.validation_sets", "{old: a}")
     with pytest.raises(UserError, match=r"data\.tokenizer was bytes and is now gpt2"):
         fit("other", "MixedStream", 7, *later, "--data.tokenizer", "gpt2")
+    with pytest.raises(UserError, match="the branch has nothing to train on"):
+        fit("short", "MixedStream", 6, *later)
     fit("later", "MixedStream", 7, *later)
     assert "val/a/bpb" in result("whole") and "val/a/bpb" not in result("later")

@@ -85,6 +85,16 @@ def test_an_edit_changes_the_digests_of_just_what_uses_it(own, monkeypatch):
     assert not changed_by(own / "net.py", '\n\n# a comment\n"""A docstring."""\n')
 
 
+@pytest.mark.parametrize("section", ["optimizer", "lr_scheduler"])
+def test_an_edit_to_ones_own_optimiser_or_scheduler_changes_the_models_digest(own, section):
+    mine = CONFIGS["gpt"] | {section: {"class_path": "option.Activation"}}
+    stock = CONFIGS["gpt"] | {section: {"class_path": "torch.optim.SGD"}}
+    before = source_digests(mine)
+    (own / "option.py").write_text("class Activation:\n    momentum = 0.5\n")
+    assert source_digests(mine)["code/model"] != before["code/model"]
+    assert source_digests(stock) == source_digests(CONFIGS["gpt"])
+
+
 def test_a_run_resumed_across_an_edit_says_so_and_records_both(own, caplog):
     def git(*words):
         command = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org", *words]

@@ -111,4 +111,8 @@ def build_run(parser: options.Parser, config: Namespace, folder: RunFolder) -> R
         replace_optimizer(model, stored.get("optimizer"), stored.get("lr_scheduler"))
     done = (start.step, start.run["spent"]["tokens"]) if start else (0, 0)
     plan = make_plan(settings, trainer_options, corpus, trainer.world_size, *done)
+    require(
+        not (start and start.has_new_data) or plan.steps > done[0],
+        f"the branch has nothing to train on: its budget includes the parent's {done[1]:,} tokens, so raise it",
+    )
     return Run(trainer, model, corpus, folder, settings, plan, stored, start, precision, trained_share, provenance)

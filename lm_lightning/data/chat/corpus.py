@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lm_lightning.batch import CorpusLayout
 from lm_lightning.data.base import Corpus
+from lm_lightning.data.cache import digest
 from lm_lightning.data.chat import conversations
 from lm_lightning.data.chat.conversations import Tokenised
 from lm_lightning.data.chat.packing import ChatWindows, pack
@@ -262,10 +263,16 @@ class ChatText(CorpusText):
 
     # Reports
 
+    @cached_property
+    def _validation_digest(self) -> str:
+        """The same for every tokenizer and template under which the same conversations fit the window."""
+        return digest(self.exchanges("validation"))
+
     def identity(self) -> dict[str, Any]:
         # The tokens themselves stand for the columns, the template and the limits.
         tokens = self.prepared.digest
         source = {"revision": self.files.version, "selection": tokens, "reading": tokens, "carved": None}
+        source["held_out"] = self._validation_digest
         return {"pack": self.corpus.pack, "sources": [source]}
 
     def facts(self, *, in_full: bool) -> dict[str, Any]:

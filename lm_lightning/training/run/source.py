@@ -45,6 +45,7 @@ def source_digests(config: dict[str, Any]) -> dict[str, str]:
         if section == "model":
             arguments = spec.get("init_args", {}) | spec.get("dict_kwargs", {})
             classes += map(import_class, classes[0].imported_classes(arguments))
+            spec = [spec, config.get("optimizer"), config.get("lr_scheduler")]
         roots = [(cls.__module__, "*") for cls in classes]
         in_options = [(module[:-1], name) for module, name in CLASS_PATH.findall(json.dumps(spec, default=str))]
         packages = {"lm_lightning", *(module.partition(".")[0] for module, _ in roots)}
