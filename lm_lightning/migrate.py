@@ -164,7 +164,7 @@ def data_state(stored: Stored, checkpoint: Stored | None = None) -> Stored:
     if "revision" in stored["sources"][0]:
         return state | _text_state(stored, checkpoint)
     sources = [source | {"name": "generated"} for source in stored["sources"]]
-    return state | {"sources": sources, "pins": {}, "trained": _trained()}
+    return state | {"sources": sources, "pins": {"commits": {}}, "trained": _trained()}
 
 
 def _text_state(stored: Stored, checkpoint: Stored) -> Stored:

@@ -12,6 +12,7 @@ import torch
 
 from lm_lightning import storage
 from lm_lightning.data import leaks, state
+from lm_lightning.data.fingerprints import prompt_keys
 from lm_lightning.data.readers import RECORDS, format_of, open_text
 from lm_lightning.data.readers.conversations import Columns, read_conversations
 from lm_lightning.errors import UserError, require
@@ -111,7 +112,8 @@ def report_matches(prompts: list[Prompt], matches: list[bool], checkpoint: dict[
     if not matches:
         return
     exchanges = [(message_text(each.conversation.messages[-1]), each.reference) for each in prompts if each.reference]
-    share = state.trained_text(checkpoint).share_of_exchanges(exchanges)
+    keys = [prompt_keys(each.conversation.messages)[-1] for each in prompts if each.reference]
+    share = state.trained_text(checkpoint).share_of_exchanges(exchanges, keys)
     if leaks.is_refused(share) and not allow:
         log.warning(f"No exact match is given, as about {share:.0%} of this file was trained on. {leaks.ANYWAY}")
         return

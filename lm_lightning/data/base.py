@@ -108,7 +108,7 @@ class Corpus(BatchSource):
         self.validation_sets = read_option(validation_sets or {}, self.cache)
         self.adopted_tokenizer: Tokenizer | None = None
         self.bookmark = Bookmark(self)
-        self._text: CorpusText | None = None
+        self.__text: CorpusText | None = None
 
     # What a corpus supplies: either its sources, or its windows.
 
@@ -134,9 +134,9 @@ class Corpus(BatchSource):
 
     @property
     def text(self) -> CorpusText:
-        if self._text is None or self._text.pins != self.bookmark.pins:
-            self._text = self.make_text(self.bookmark.pins)
-        return self._text
+        if self.__text is None or self.__text.pins != self.bookmark.pins:
+            self.__text = self.make_text(self.bookmark.pins)
+        return self.__text
 
     @text.setter
     def text(self, value: Any) -> None:
@@ -157,7 +157,7 @@ class Corpus(BatchSource):
 
     def adopt(self, tokenizer: Tokenizer, context: int | None) -> None:
         """Use a trained model's tokenizer in place of the configured one, and its context if no `seq_len` is set."""
-        self.adopted_tokenizer, self._text = tokenizer, None
+        self.adopted_tokenizer, self.__text = tokenizer, None
         if not self._seq_len_given:
             self.seq_len = min(context or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
 
@@ -192,7 +192,9 @@ class Corpus(BatchSource):
         check_sets(self)
         self.text.check(stage)
         if stage == "fit":
-            self.training_windows().check(self.bookmark.position)
+            windows = self.training_windows()
+            require(isinstance(windows, Windows), "training_windows() must return NumberedWindows: see docs/data.md")
+            windows.check(self.bookmark.position)
 
     def facts(self, *, in_full: bool = False) -> dict[str, Any]:
         """What is trained on, held out and left out. `in_full` counts all local text, which tokenises it."""

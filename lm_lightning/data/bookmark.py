@@ -88,9 +88,10 @@ class Bookmark:
         """Like `load`, but the sources, weights and validation sets may be new. Return whether any is."""
         corpus, saved = self.corpus, data_state(saved)
         self.pin(saved)
-        changed = None
         if corpus.sources():
             changed = state.branched(saved, corpus.identity(), corpus.text.names, corpus.text.commits())
+        else:
+            changed = state.with_new_sets(saved, corpus.identity())
         self.load(changed or saved)
         if changed:
             self._parent = saved, self.position

@@ -153,11 +153,12 @@ class TrainedText:
         found_lines = share_in(of_wholes(lines), [*self.texts, *self.chats])
         return self._share(np.concatenate([passages, short]), at_least=share_of_lines * found_lines)
 
-    def share_of_exchanges(self, exchanges: Iterable[Exchange]) -> float | None:
+    def share_of_exchanges(self, exchanges: Iterable[Exchange], keys: Sequence[int]) -> float | None:
         """The share of exchanges that were trained on. Each counts by the length of its answer.
 
         Conversations may share an answer, or a passage that their questions are about, so only a whole exchange counts.
         Running text has no exchanges. There, a question counts, and so do the passages of an answer.
+        `keys` has the last of each conversation's `prompt_keys`, which is all that some records know.
         """
         distinct = list(set(exchanges))
         questions = Counter(squeeze(before) for before, _ in distinct)
@@ -165,7 +166,6 @@ class TrainedText:
         answers = [squeeze(before)[1 - WIDTH :] + squeeze(answer) for before, answer in distinct]
         in_text = max(share_in(asked_once, self.texts), share_in(of_passages(answers, skip_shared=True), self.texts))
         weights = [1 + len(answer) // WIDTH for _, answer in distinct]
-        keys = [prompt_keys([{"role": "user", "content": before}])[0] for before, _ in distinct]
         as_questions = share_in(np.array(keys, np.uint64), self.questions)
         return self._share(np.repeat(_whole_exchanges(distinct), weights), at_least=max(in_text, as_questions))
 

@@ -122,6 +122,12 @@ def branched(state: State, identity: dict[str, Any], names: list[str], commits: 
     return state | {"settings": state["settings"] | free, "sources": sources, "pins": asdict(pins)}
 
 
+def with_new_sets(state: State, identity: dict[str, Any]) -> State | None:
+    """Like `branched`, for a corpus that is no mixture of sources. Only its validation sets may change."""
+    sets = {"validation_sets": identity.get("validation_sets", {})}
+    return state | {"settings": state["settings"] | sets} if _changed(_settings(state), sets) else None
+
+
 def _reads_differently(where: str, was: dict[str, Any], now: dict[str, Any]) -> bool:
     changed = set(_changed(was, now))
     require(

@@ -12,6 +12,7 @@ from lm_lightning.errors import UserError
 from lm_lightning.training.run.folder import split_report
 from tests.data.corpora import numbers, one_pass, settle, windows
 from tests.data.hub import document, parquet, publish_corpora
+from tests.runs import FLOAT32, result, run
 
 SETTINGS = {"tokenizer": "bytes", "seq_len": 200, "shuffle_documents": 25, "val_bytes": 600, "num_workers": 0}
 FINEWEB = "HuggingFaceFW/fineweb-edu"
@@ -269,3 +270,15 @@ def test_a_guess_that_would_leave_the_main_text_unread_is_a_question(hub):
     hub.publish("me/pages", {"train.parquet": parquet(rows)})
     with pytest.raises(UserError, match="body"):
         FineWeb("me/pages", **SETTINGS).check("fit")
+
+
+def test_validate_stays_on_the_runs_commit_even_when_it_is_given_the_runs_config(hub, tmp_path):
+    hub.publish("me/web", {"train-0.parquet": table("old", 60)})
+    data = ["--data=FineWeb", "--data.path=me/web", *(f"--data.{name}={value}" for name, value in SETTINGS.items())]
+    model = ["--model=GPT", "--model.width=16", "--model.layers=1", "--trainer.max_steps=1", "--sample_tokens=0"]
+    run("fit", *model, *data, *FLOAT32, "--run_dir", tmp_path / "run")
+    hub.publish("me/web", {"train-0.parquet": table("old", 60), "train-1.parquet": table("new", 600)})
+    for config in [], ["--config", tmp_path / "run/config.yaml"]:
+        run("validate", "--ckpt_path", tmp_path / "run", *config, "--output", tmp_path / "scores.json")
+        score = json.loads((tmp_path / "scores.json").read_text())["val/bpb"]
+        assert score == pytest.approx(result(tmp_path / "run")["val/bpb"], rel=1e-6)

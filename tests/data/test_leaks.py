@@ -308,5 +308,6 @@ def test_exchanges_that_are_repeated_under_many_system_prompts_count_as_trained(
 def test_a_stored_chat_run_recognises_its_questions():
     trained = state.trained_text(storage.read_checkpoint(FORMATS / "run-2-lora"))
     own = chat(str(FORMATS / "run-2-lora/colours.jsonl"))
-    assert trained.share_of_exchanges(own.text.exchanges("train")) == 1
-    assert trained.share_of_exchanges(own.text.exchanges("validation")) is None
+    train, validation = own.conversations("train"), own.conversations("validation")
+    assert trained.share_of_exchanges(own.text.exchanges("train"), train.keys) == 1
+    assert trained.share_of_exchanges(own.text.exchanges("validation"), validation.keys) is None

@@ -4,7 +4,7 @@ import pytest
 from lm_lightning.data import Corpus, NumberedWindows
 from lm_lightning.errors import UserError
 from lm_lightning.objectives import NextToken
-from tests.runs import run
+from tests.runs import result, run, saved
 
 
 class Greeting(Corpus):
@@ -49,3 +49,22 @@ def test_ids_beyond_the_vocabulary_and_an_attribute_called_text_are_refused():
         Greeting(shift=200).check("fit")
     with pytest.raises(UserError, match=r"Greeting sets self\.text"):
         Greeting().text = "hello"
+
+
+def test_a_corpus_may_keep_its_own_text_under_a_private_name_and_must_number_its_training_windows():
+    corpus = Greeting()
+    corpus._text = "hello"
+    corpus.check("fit")
+    corpus.training_windows = lambda: [corpus.window]
+    with pytest.raises(UserError, match="must return NumberedWindows"):
+        corpus.check("fit")
+
+
+def test_a_branch_of_a_generated_corpus_may_add_a_validation_set(tmp_path, story):
+    flags = ["--model", "GPT", "--model.width", 16, "--model.layers", 1, "--data", f"{__name__}.Greeting"]
+    run("fit", *flags, "--trainer.max_steps", 1, "--sample_tokens", 0, "--run_dir", tmp_path / "a")
+    branch = ["--ckpt_path", tmp_path / "a", "--data.validation_sets", f"{{story: {story}}}", "--sample_tokens", 0]
+    for steps in (2, 3):
+        run("fit", *flags, *branch, "--trainer.max_steps", steps, "--run_dir", tmp_path / "b")
+    assert result(tmp_path / "b")["val/story/bpb"] > 0
+    assert saved(tmp_path / "b")["Greeting"]["sources"][0]["windows"] == 3 * 8

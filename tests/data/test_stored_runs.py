@@ -10,6 +10,8 @@ import pytest
 
 from lm_lightning import UserError
 from lm_lightning.data import Chat, FineWeb, LocalText, MixedStream, Recall
+from lm_lightning.data.leaks import check_held_out
+from lm_lightning.data.state import trained_text
 from lm_lightning.migrate import data_state
 from lm_lightning.tokenization import load_tokenizer
 from tests.data.corpora import prose, windows, write, write_folder, write_records
@@ -119,12 +121,22 @@ def test_a_stored_chat_run_is_scored_only_on_answers_that_it_did_not_train_on(ca
     chat = {"digest": "before any answer was masked", "pack": True, "commit": None, "today": "2026-01-01"}
     state = {"version": 2, "settings": {}, "sources": [{"cursor": {}, "used": 0, "windows": 3}]}
     state["chat"] = chat | {"trained": list(map(key, rows[10:]))}
+    stored = trained_text({"Chat": state})
     for _ in ("stored", "stored again"):
         corpus = Chat(path, tokenizer="bytes", seq_len=256)
         corpus.load_state_dict(state)
         assert untrained and {answer for _, answer in corpus.text.exchanges("validation")} == untrained
         assert corpus.bookmark.position[0].windows == corpus.train_windows and caplog.text.count("next pass") == 1
         state = corpus.state_dict()
+
+    later_turns = write_rows(Path("b.jsonl"), [{"messages": row} for row in rows[10:] if len(row) == 4])
+    with pytest.raises(UserError, match="is also training text of these weights"):  # a new run holds out other rows
+        check_held_out(Chat(later_turns, tokenizer="bytes", seq_len=256), "validation", stored)
+
+
+def test_a_stored_run_of_a_probe_has_the_pins_that_export_reads():
+    state = {"version": 2, "settings": {}, "sources": [{"cursor": {}, "used": 0, "windows": 3}]}
+    assert data_state(state)["pins"]["commits"] == Recall().state_dict()["pins"]["commits"]
 
 
 def test_a_state_of_a_later_release_asks_for_an_upgrade():

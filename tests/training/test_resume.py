@@ -117,6 +117,16 @@ def test_best_stays_when_later_scores_are_worse(tmp_path, story):
     assert saved(tmp_path / "run", "best")["global_step"] == 6
 
 
+def test_a_resume_that_scores_other_text_keeps_the_earlier_best_and_chooses_anew(tmp_path, story, caplog):
+    (tmp_path / "other.txt").write_text("QXZ#" * 99)
+    extra = ["--data.validation_path", tmp_path / "other.txt", "--data.reduce_vocab", "false", *STEADY]
+    run(*tiny(tmp_path / "run", story, *extra, steps=6))
+    run(*tiny(tmp_path / "run", story, *extra, "--trainer.limit_val_batches", 1, steps=18))
+    first, second, third = column(tmp_path / "run", "val/bpb")
+    assert first < second < third and result(tmp_path / "run")["best/val/bpb"] == second
+    assert saved(tmp_path / "run", "best-at-step-6")["global_step"] == 6 and caplog.text.count("starts afresh") == 1
+
+
 def test_a_named_checkpoint_branches_into_another_folder(tmp_path, story, reference):
     run(*tiny(tmp_path, story, *STEADY, "--ckpt_path", reference / "checkpoints/step-0000009.ckpt"))
     torch.testing.assert_close(saved(tmp_path)["state_dict"], saved(reference)["state_dict"], rtol=0, atol=0)

@@ -87,9 +87,13 @@ def _chooses_corpus(given: options.CommandLine) -> bool:
     return "data" in given.flags or any(name.split(".")[0] == "data" for names in given.configs for name in names)
 
 
+def _stored_corpus(saved: dict[str, Any]) -> dict[str, Any]:
+    return saved.get(storage.RUN, {}).get("config", {}).get("data") or {"class_path": ""}
+
+
 def _own_corpus(saved: dict[str, Any], path: str) -> dict[str, Any]:
     """The corpus that a checkpoint was trained on. A checkpoint may name only this package's classes."""
-    spec = saved.get(storage.RUN, {}).get("config", {}).get("data") or {"class_path": ""}
+    spec = _stored_corpus(saved)
     name = spec["class_path"].rpartition(".")[2]
     require(name, f"choose the corpus to score {path} on, for example with --config configs/data/wikitext.yaml")
     require(
@@ -111,7 +115,7 @@ def _pretrained(config: Namespace, stage: str) -> tuple[LanguageModel, Corpus]:
 
 
 def _from_checkpoint(config: Namespace, saved: dict[str, Any], stage: str) -> tuple[LanguageModel, Corpus]:
-    given, named_class = config.command_line, config.command_line.flags.get("model")
+    named_class = config.command_line.flags.get("model")
     if not named_class and config.get("model.class_path") == saved[storage.KEY]["class_path"]:  # a config names it
         named_class = config.model.class_path
     objective = building.build_objective(config)
@@ -121,12 +125,23 @@ def _from_checkpoint(config: Namespace, saved: dict[str, Any], stage: str) -> tu
         raise UserError(f"{config.ckpt_path} has no tokenizer, so it cannot score text")
     corpus = building.build_corpus(config)
     model.objective = objective
-    if not _chooses_corpus(given) and given.flags.keys().isdisjoint({"data.path", "data.revision", "data.sources"}):
-        corpus.bookmark.pin(saved[type(corpus).__qualname__])  # a later revision may hold out what was trained on
+    if _names_the_runs_text(config, saved):  # a later revision, or another split of it, may hold out trained text
+        corpus.bookmark.pin(state.find(saved) or {})
     corpus.adopt(model.tokenizer, model.seq_len)
     corpus.check(stage)
     model.check_window(corpus.seq_len)
     return model, corpus
+
+
+def _names_the_runs_text(config: Namespace, saved: dict[str, Any]) -> bool:
+    """Whether the corpus is the checkpoint's own, by default or because the options repeat it."""
+
+    def text(spec: dict[str, Any]) -> str:
+        arguments = spec.get("init_args", {})
+        named = [arguments.get(name) for name in ("path", "revision", "sources")]
+        return json.dumps([spec["class_path"].rpartition(".")[2], named], default=str)
+
+    return text(config.data.as_dict()) == text(_stored_corpus(saved))
 
 
 def _show(results: dict[str, Any], prefix: str, corpus: Corpus, monitor: str | None) -> None:

@@ -27,7 +27,7 @@ from lm_lightning.errors import UserError
 from lm_lightning.tokenization.chat import ChatTemplate, Conversation, Unfit, message_text
 from lm_lightning.tokenization.chat.examples import TooLong, encode
 
-VERSION = 5
+VERSION = 6
 """Part of the cache key. Increase it when the same files and settings would give another result."""
 SPLITS = ("train", "validation", "test")
 ARRAYS = ("ids", "is_scored", "lengths")
@@ -70,6 +70,7 @@ class Tokenised:
     is_partial: bool  # `val_bytes` cut the split short
     examples: list[dict[str, Any]]  # the fields of the first few conversations
     exchanges: list[list[str]]  # for each scored answer, the text of the message before it and its own
+    keys: list[int]  # the `Row.key` of each conversation
 
     def __post_init__(self) -> None:
         self.starts = self.lengths.cumsum() - self.lengths
@@ -211,7 +212,7 @@ def _tokenise(rows: list[Row], template: ChatTemplate, seq_len: int, left_out: R
             if isinstance(reason, TooLong):
                 longest = max(longest, reason.tokens)
             continue
-        kept.append(row.conversation)
+        kept.append(row)
         for note in sorted(found):
             notes[note][row.file].append(row.number)
         for example in examples:
@@ -228,12 +229,13 @@ def _tokenise(rows: list[Row], template: ChatTemplate, seq_len: int, left_out: R
         left_out_records=left_out,
         longest=max([longest, *lengths]),
         is_partial=False,
-        examples=[asdict(each) for each in kept[:EXAMPLES]],
+        examples=[asdict(row.conversation) for row in kept[:EXAMPLES]],
         exchanges=[
             [message_text(each.messages[turn - 1]), message_text(each.messages[turn])]
-            for each in kept
+            for each in (row.conversation for row in kept)
             for turn in each.scored_turns()
         ],
+        keys=[row.key for row in kept],
     )
 
 

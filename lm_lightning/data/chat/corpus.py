@@ -259,7 +259,8 @@ class ChatText(CorpusText):
 
     def _compare(self, split: Split, trained: TrainedText) -> Iterator[Overlap]:
         if exchanges := self.exchanges(split):
-            yield Overlap(self.names[0], trained.share_of_exchanges(exchanges), len(exchanges))
+            share = trained.share_of_exchanges(exchanges, self.prepared.splits[split].keys)
+            yield Overlap(self.names[0], share, len(exchanges))
 
     # Reports
 

@@ -1,5 +1,6 @@
 """When checkpoints are written, and how they are written safely."""
 
+import logging
 import math
 import time
 from pathlib import Path
@@ -16,6 +17,8 @@ from lm_lightning.training.callbacks.loop_state import is_ending, step_has_ended
 from lm_lightning.training.loggers import run_loggers
 from lm_lightning.training.ranks import failing_together, largest
 from lm_lightning.training.run.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 def monitored(model: LanguageModel) -> str:
@@ -65,6 +68,7 @@ class Checkpoints(Checkpoint):
         self.saved_step = 0  # the step of last.ckpt
         self.best_step: int | None = None
         self.best_score = math.inf
+        self._tokens_before: float | None = None  # how many a validation scored before this resume
 
     def setup(self, trainer: L.Trainer, model: LanguageModel, stage: str) -> None:
         self.model = model
@@ -87,10 +91,22 @@ class Checkpoints(Checkpoint):
         name = monitored(model)
         known = ", ".join(key for key in model.results if key.startswith("val/") and "/position/" not in key)
         require(name in model.results, f"the objective's monitor is {name}, and validation reports only {known}")
+        self._forget_best_of_other_text(trainer, model.results.get("val/tokens"))
         is_best = is_better(model, model.results[name], None if self.best_step is None else self.best_score)
         if is_best:
             self.best_score, self.best_step = model.results[name], trainer.global_step
         self._write(trainer, is_best)
+
+    def _forget_best_of_other_text(self, trainer: L.Trainer, tokens: float | None) -> None:
+        """An upgrade or a limit on batches can change what a resumed run scores. Its scores then do not compare."""
+        before, self._tokens_before = self._tokens_before, None
+        if self.best_step is None or before in (None, tokens):
+            return
+        if trainer.is_global_zero:
+            kept = self.folder.checkpoints / f"best-at-step-{self.best_step}.ckpt"
+            storage.link(self.folder.best, kept)
+            log.warning(f"Validation now scores other text, so best.ckpt starts afresh. The earlier one is {kept}.")
+        self.best_step = None
 
     def on_train_epoch_end(self, trainer: L.Trainer, model: LanguageModel) -> None:
         self.save(trainer)
@@ -140,3 +156,4 @@ class Checkpoints(Checkpoint):
         self.saved_step = checkpoint["global_step"] if self.folder.last.exists() else 0
         saved = checkpoint.get(storage.RUN, {}) if self.folder.best.exists() else {}
         self.best_step, self.best_score = saved.get("best_step"), saved.get("best_bpb", math.inf)
+        self._tokens_before = checkpoint[storage.KEY]["results"].get("val/tokens")
