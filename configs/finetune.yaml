@@ -5,7 +5,7 @@ model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
     lora:
       rank: 16
-      base: bfloat16  # these weights were published in bfloat16, so nothing is lost
+      base: auto  # frozen layers are stored in bfloat16, unless that would round them
     optim:
       name: adamw
       lr: 0.001

@@ -174,10 +174,16 @@ class ModelBuilder:
         L.seed_everything(self.config.seed_everything, verbose=False)
         if not self.init_from:
             return self.cls(**self.arguments | sizes)
+        settings = self.stored["settings"] | self.arguments | sizes
+        adapters = None if settings.get("lora") else self.stored["settings"].get("lora")
+        if adapters:  # the run trains all the weights, so the origin's adapters are loaded and then folded in
+            settings["lora"] = adapters
         # Some of these values come from a file, and `from_stored` does not let them run code.
-        model = self.cls.from_stored(self.stored["settings"] | self.arguments | sizes, self.trusted)
+        model = self.cls.from_stored(settings, self.trusted)
         if "state_dict" in self.origin:
             model.load_weights(self.origin["state_dict"], self.init_from)
+        if adapters:
+            model.merge_adapters()
         model.init_from = None
         return model
 

@@ -157,7 +157,8 @@ def _as_word(flag: str, value: str | None) -> str:
     owner, _, name = flag.replace(".init_args", "").rpartition(".")
     if flag in ("-c", "--config"):
         return f"--config={find_config(value)}"
-    if owner == "--data" and name in ("template", "delimiter"):  # jsonargparse would parse `Q: {a}` or `---` as YAML
+    is_text = name in ("template", "delimiter") or (name.endswith("_column") and value != "null")
+    if owner == "--data" and is_text:  # jsonargparse would parse `Q: {a}` or `---` as YAML
         return f"--data={json.dumps({'init_args': {name: value}}, ensure_ascii=False)}"
     if owner in ("--model.optim", "--model.lora") and value == "null":  # this deep, it would become the text "None"
         return f"{owner}={json.dumps({name: None})}"

@@ -18,6 +18,8 @@ PLACEHOLDER = "OWNER/NAME"
 """Stands for the folder in the card's code, because its name on the Hub is not known yet."""
 TRAINING = ("objective", "optimizer", "lr_scheduler", "seed_everything", "global_batch_size")
 IN_OWN_FILES = ("config", "generation_config")
+TEMPLATE_OPTION = re.compile(r"(data\.)?((\w+_)?column|template|delimiter)")
+"""These options hold text, which may have a slash and is never a path."""
 
 
 def hub_base(model: LanguageModel) -> str | None:
@@ -37,7 +39,10 @@ def _is_hub_model(name: str) -> bool:
 def without_paths(value: Any, datasets: Sequence[str] = ()) -> Any:
     """Cut each string that could be a path down to its last part, at any depth. Hub models and `datasets` stay."""
     if isinstance(value, dict):
-        return {without_paths(key): without_paths(item, datasets) for key, item in value.items()}
+        return {
+            without_paths(key): item if TEMPLATE_OPTION.fullmatch(str(key)) else without_paths(item, datasets)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [without_paths(item, datasets) for item in value]
     if not isinstance(value, str) or value in datasets:

@@ -29,6 +29,12 @@ def matrix_names(layer: nn.Module) -> list[str]:
     return []
 
 
+def fits_bfloat16(layer: nn.Module) -> bool:
+    """Whether bfloat16 holds the layer's matrices exactly, as it does if they were published in that type."""
+    matrices = (getattr(layer, name) for name in matrix_names(layer))
+    return all(matrix.equal(matrix.bfloat16().to(matrix.dtype)) for matrix in matrices)
+
+
 def compress(layer: Any, kind: str) -> None:
     """Store the layer's matrices as `bfloat16` or `nf4`. It keeps its class, and has plain tensors as its state."""
     layer.dense_shapes = {name: getattr(layer, name).shape for name in matrix_names(layer)}

@@ -36,19 +36,21 @@ class LoraSettings:
         dropout: Dropout on the adapters' inputs.
         targets: The last names of the layers to adapt, such as `[q_proj, v_proj]`. By default all linear layers.
         base: Store the blocks' frozen linear layers and experts as `bfloat16`, or in 4 bits as `nf4` (QLoRA, which
-            needs the bitsandbytes extra). Matmuls keep the trainer's precision.
+            needs the bitsandbytes extra). Both round the weights. `auto` uses bfloat16 only for the layers that it
+            would not round. Matmuls keep the trainer's precision.
     """
 
     rank: int = 16
     alpha: float | None = None
     dropout: float = 0.0
     targets: list[str] | None = None
-    base: Literal["bfloat16", "nf4"] | None = None
+    base: Literal["auto", "bfloat16", "nf4"] | None = None
 
     def __post_init__(self) -> None:
         require_positive(**{"lora.rank": self.rank, "lora.alpha": self.alpha})
         require_fraction(**{"lora.dropout": self.dropout})
-        require(self.base in (None, "bfloat16", "nf4"), f"lora.base is bfloat16, nf4 or null, not {self.base}")
+        is_known = self.base in (None, "auto", "bfloat16", "nf4")
+        require(is_known, f"lora.base is auto, bfloat16, nf4 or null, not {self.base}")
 
 
 def _unfamiliar_markers(tokenizer: Tokenizer | None, head: nn.Linear | None) -> list[int]:
@@ -138,6 +140,9 @@ class Adapters:
             module.training = modes.get(module, modes[model])
 
     def _compress(self, layers: list[nn.Module], kind: str, stored: dict[str, Tensor] | None) -> list[nn.Module]:
+        if kind == "auto":
+            kind = "bfloat16"
+            layers = [layer for layer in layers if stored or frozen.fits_bfloat16(layer)]
         if stored:
             paths = {module: path for path, module in self.model.named_modules()}
             dtypes = {name: tensor.dtype for name, tensor in stored.items()}

@@ -2,16 +2,20 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from lm_lightning import UserError
+from lm_lightning import UserError, storage
 from lm_lightning.cli import building, options
 from lm_lightning.cli.building import training_corpus
 from tests.finetune.chats import exchange, tune, write_colours, write_rows
-from tests.runs import assert_same_run, column, result, run, saved
+from tests.runs import FLOAT32, assert_same_run, column, result, run, saved
 from tests.training.faults import plant
+
+STEADY = ["--model.optim.schedule=constant", "--model.optim.warmup=0"]
 
 
 def defaults(base, path):
@@ -94,3 +98,39 @@ def test_with_weight_averaging_the_frozen_weights_are_stored_once_and_unchanged(
     (base_file,) = tmp_path.glob("run/checkpoints/base-*")
     frozen, checkpoint = torch.load(base_file)["weights"], saved(tmp_path / "run")
     assert frozen.keys().isdisjoint([*checkpoint["state_dict"], *checkpoint["current_model_state"]])
+
+
+@pytest.mark.parametrize("published_in", [torch.float32, torch.bfloat16])
+def test_the_config_never_rounds_a_base_and_halves_one_that_it_can(tmp_path, base, published_in):
+    source = shutil.copytree(base, tmp_path / "base")
+    network = AutoModelForCausalLM.from_pretrained(base).to(published_in)
+    network.save_pretrained(source)
+    flags = [*defaults(source, write_colours(tmp_path / "a.jsonl")), "--sample_tokens=0", "--val_every=1", *STEADY]
+    for name, steps in ("whole", 2), ("broken", 1), ("broken", 2):
+        run("fit", *flags, "--trainer.devices=1", "--trainer.max_steps", steps, "--run_dir", tmp_path / name)
+    whole, broken = (storage.read_checkpoint(tmp_path / name)["state_dict"] for name in ("whole", "broken"))
+    torch.testing.assert_close(broken, whole, rtol=0, atol=0)
+    stored = whole["network.model.layers.0.mlp.up_proj.base_layer.weight"]
+    torch.testing.assert_close(stored, network.model.layers[0].mlp.up_proj.weight, rtol=0, atol=0)
+
+
+def test_training_all_the_weights_of_a_lora_run_starts_from_its_merged_model(tmp_path, base):
+    path = write_colours(tmp_path / "a.jsonl")
+    run(*tune(tmp_path / "lora", base, path, *FLOAT32, steps=3))
+    flags = ["--config=configs/finetune.yaml", "--model.init_from", tmp_path / "lora", "--model.lora=null", *FLOAT32]
+    flags += ["--data.path", path, "--data.seq_len=128", "--sample_tokens=0", "--trainer.devices=1"]
+    for steps in 1, 2:
+        run("fit", *flags, "--trainer.max_steps", steps, "--run_dir", tmp_path / "full")
+    before = result(tmp_path / "full")["before/val/loss"]
+    assert before == pytest.approx(result(tmp_path / "lora")["val/loss"], rel=1e-4)
+    assert not any("lora" in name for name in saved(tmp_path / "full")["state_dict"])
+
+
+def test_a_column_template_that_looks_like_yaml_or_a_path_stays_text(tmp_path, base):
+    path = write_rows(tmp_path / "a.jsonl", [{"q": f"Is {n} even?", "a": str(n % 2)} for n in range(30)])
+    columns = ["--data.prompt_column", "Yes/no: {q}", "--data.response_column", "a"]
+    run(*tune(tmp_path / "run", base, path, *columns, steps=1))
+    run("fit", "--config", tmp_path / "run/config.yaml", "--trainer.max_steps", 2)
+    run("validate", "--ckpt_path", tmp_path / "run")
+    run("export", "--ckpt_path", tmp_path / "run", "--output", tmp_path / "out")
+    assert "Yes/no: {q}" in (tmp_path / "out/README.md").read_text("utf-8")

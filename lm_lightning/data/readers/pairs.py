@@ -9,14 +9,15 @@ from typing import Any
 from lm_lightning.data.readers.base import ReadOptions, template_columns
 from lm_lightning.data.readers.conversations import DIALOGUES, PROMPTS, SAMPLE_ROWS, ColumnUse, ReadRow, require_clear
 from lm_lightning.data.readers.files import open_file
-from lm_lightning.data.readers.messages import ROLES, Fields, expect, parsed
+from lm_lightning.data.readers.messages import CONTENTS, ROLES, Fields, expect, parsed
 from lm_lightning.errors import first_few, printable, require
 from lm_lightning.tokenization.chat.messages import Conversation, Message, Pair, Unfit
 
 SPELLINGS = ("{}", "{}_response", "response_{}", "{}_answer", "answer_{}", "{}_completion", "completion_{}")
 CHOSEN, REJECTED = ([spelling.format(word) for spelling in SPELLINGS] for word in ("chosen", "rejected"))
 
-_MESSAGES = re.compile(rf"""\[?\s*\{{.*["'](role|from)["']: ?["']({"|".join(ROLES)})["']""", re.DOTALL)
+_HAS_CONTENT = rf"""(?=.*["']({"|".join(CONTENTS)}|tool_calls)["']:)"""
+_MESSAGES = re.compile(rf"""\[?\s*\{{{_HAS_CONTENT}.*["'](role|from)["']: ?["']({"|".join(ROLES)})["']""", re.DOTALL)
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
 PairColumns = tuple[str | None, str | None, str | None]
@@ -56,6 +57,8 @@ class _Side(ReadRow):
         if isinstance(value, str) and _MESSAGES.match(value):
             value = parsed(value, column)
         elif isinstance(value, str) and value.startswith("\n\nHuman:"):
+            if role == "user":  # a prompt ends by announcing the answer
+                value = value.rstrip().removesuffix("\n\nAssistant:")
             parts = _SPEAKER.split(value)[1:]
             value = [{"role": speaker, "content": text} for speaker, text in zip(parts[::2], parts[1::2], strict=True)]
         return super()._text_or_turns(value, column, role)

@@ -33,6 +33,7 @@ def read(path, columns=(None, None, None)):
         {"instruction": "Hi", "input": "", "output": "Hello"} | ANSWERS,
         {"system": "", "Question": "Hi", "Chosen_Response": "Hello", "Rejected_Response": "Go"},
         {"chosen": "\n\nHuman: Hi\n\nAssistant: Hello", "rejected": "\n\nHuman: Hi\n\nAssistant: Go"},
+        {"prompt": "\n\nHuman: Hi\n\nAssistant:"} | ANSWERS,
     ],
 )
 def test_every_layout_gives_the_same_pair(tmp_path, row, suffix):
@@ -43,6 +44,12 @@ def test_every_layout_gives_the_same_pair(tmp_path, row, suffix):
 def test_a_tables_named_columns_are_read_as_they_stand(tmp_path_factory, texts):
     path = save(tmp_path_factory.mktemp("table"), [dict(zip(("ask", "a", "b"), texts, strict=True))] * 2, "csv")
     assert read(path, ("ask", "b", "a")) == [(exchange(texts[0], texts[2]), exchange(texts[0], texts[1]))] * 2
+
+
+def test_an_answer_in_json_that_has_a_role_and_no_content_stays_text(tmp_path):
+    answer = '{"name": "Bo", "role": "user"}'
+    row = {"prompt": "Hi", "chosen": answer, "rejected": "Go"}
+    assert read(save(tmp_path, [row])) == [(exchange("Hi", answer), BAD)]
 
 
 def test_answers_inside_the_prompt_are_only_context(tmp_path):
