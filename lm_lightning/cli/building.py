@@ -103,11 +103,15 @@ class ModelBuilder:
             self.stored["class_path"] in map(class_path, self.cls.__mro__),
             f"{self.init_from} holds a {self.stored['class_path']}, and the config a {class_path(self.cls)}",
         )
-        if saved.get("lora") and "model.lora.base" in flags and arguments["lora"]["base"] != saved["lora"]["base"]:
-            raise UserError(f"{self.init_from} stores its base as it was trained: leave out --model.lora.base")
+        ours, theirs = arguments.get("lora"), saved.get("lora")
+        if ours and theirs and ours["base"] != theirs["base"]:
+            problem = f"{self.init_from} stores its base as it was trained: leave out --model.lora.base"
+            require("model.lora.base" not in flags, problem)
+            self.config.model.init_args["lora"] = arguments["lora"] = ours | {"base": theirs["base"]}
 
         kept = {*NOT_ARCHITECTURE, *(flag.split(".")[1] for flag in flags if flag.startswith("model."))}
-        if not saved.get("lora"):  # plain weights can be given adapters
+        # Plain weights can be given adapters, and a config can ask to train all the weights of a LoRA run.
+        if not theirs or (not ours and "model.lora" in self.config.command_line.nulls):
             kept.add("lora")
         changed = {name: saved[name] for name in arguments if saved.get(name, arguments[name]) != arguments[name]}
         changed = {name: value for name, value in changed.items() if name not in kept}

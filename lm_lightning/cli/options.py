@@ -125,6 +125,7 @@ class CommandLine:
                 self.pairs.append((flag, None))
 
         self.configs: list[set[str]] = []  # the options that each config file sets
+        self.nulls: set[str] = set()  # the options that any config file sets to null
         self.flags: dict[str, Any] = {}  # under names such as `model.optim.lr`
         for flag, text in self.pairs:
             name = flag.removeprefix("--").replace(".init_args", "")
@@ -132,6 +133,7 @@ class CommandLine:
             if flag in ("-c", "--config") and text:
                 given = options_in(text).items()  # Lightning's value for no `max_steps` is -1
                 self.configs.append({name for name, value in given if value not in (None, -1)})
+                self.nulls |= {name for name, value in given if value is None}
             elif text and text.startswith("{"):  # such as --model.optim '{lr: 0.01}'
                 with suppress(yaml.YAMLError):
                     self.flags |= storage.flatten({name: yaml.safe_load(text)})

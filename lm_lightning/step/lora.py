@@ -98,6 +98,7 @@ class Adapters:
         root = parts.root
         modes = {module: module.training for module in model.modules()}
         self.model, self.root, self.dtype = model, root, next(model.parameters()).dtype
+        self.frozen_before = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
         layers, tables = _linear_layers(model, parts), _token_tables(parts)
         if stored:
             tokens = stored[TRAINED_TOKENS].tolist()
@@ -142,7 +143,8 @@ class Adapters:
     def _compress(self, layers: list[nn.Module], kind: str, stored: dict[str, Tensor] | None) -> list[nn.Module]:
         if kind == "auto":
             kind = "bfloat16"
-            layers = [layer for layer in layers if stored or frozen.fits_bfloat16(layer)]
+            if not stored:  # fresh weights prove nothing: those that start at zero fit, and trained ones replace them
+                layers = [layer for layer in layers if self.model.has_weights and frozen.fits_bfloat16(layer)]
         if stored:
             paths = {module: path for path, module in self.model.named_modules()}
             dtypes = {name: tensor.dtype for name, tensor in stored.items()}
@@ -167,7 +169,8 @@ class Adapters:
         else:
             self.tuner.unload()
         delattr(self.model, TRAINED_TOKENS)
-        self.model.requires_grad_(True)
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(name not in self.frozen_before)
 
 
 def _adapted_forward(layer: Any, x: Tensor) -> Tensor:

@@ -123,7 +123,14 @@ def test_training_all_the_weights_of_a_lora_run_starts_from_its_merged_model(tmp
         run("fit", *flags, "--trainer.max_steps", steps, "--run_dir", tmp_path / "full")
     before = result(tmp_path / "full")["before/val/loss"]
     assert before == pytest.approx(result(tmp_path / "lora")["val/loss"], rel=1e-4)
-    assert not any("lora" in name for name in saved(tmp_path / "full")["state_dict"])
+    run("fit", "--config", tmp_path / "full/config.yaml", "--run_dir", tmp_path / "again")  # it says `lora: null`
+    for name in "full", "again":
+        assert not any("lora" in key for key in saved(tmp_path / name)["state_dict"])
+
+
+def test_training_all_of_a_16_bit_models_weights_warns_of_the_rounding(tmp_path, base, colours, caplog):
+    run(*tune(tmp_path / "run", base, colours, "--model.lora=null", "--model.dtype=bfloat16", steps=1))
+    assert "rounded away in 16-bit weights" in caplog.text
 
 
 def test_a_column_template_that_looks_like_yaml_or_a_path_stays_text(tmp_path, base):

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from lm_lightning import UserError, checkpoint, load, storage
-from lm_lightning.models import Pretrained
+from lm_lightning.models import GPT, Pretrained
 from lm_lightning.ops.frozen import hide_bfloat16
 from tests.finetune.chats import END, START, chat_tokenizer, tune
 from tests.models.families import tiny_config, write_model
@@ -184,6 +184,30 @@ def test_a_stopped_run_resumes_exactly_and_writes_its_base_once(tmp_path, base, 
 def test_a_run_that_starts_from_adapters_cannot_store_their_base_in_another_way(tmp_path, base, colours, tuned):
     with pytest.raises(UserError, match=r"leave out --model\.lora\.base"):
         run(*tune(tmp_path / "run", base, colours, "--model.init_from", tuned, "--model.lora.base", "nf4"))
+
+
+def test_a_run_that_starts_from_adapters_takes_their_base_whatever_its_config_says(tmp_path, base, colours):
+    run(*tune(tmp_path / "a", base, colours, "--model.lora.base", "nf4", steps=1))
+    flags = ["--config=configs/finetune.yaml", "--model.init_from", tmp_path / "a", "--model.lora.rank=4"]
+    flags += ["--data.path", colours, "--data.seq_len=128", "--sample_tokens=0", "--trainer.devices=1"]
+    for steps in 1, 2:
+        run("fit", *flags, "--trainer.max_steps", steps, "--run_dir", tmp_path / "b")
+    assert saved(tmp_path / "b")["hyper_parameters"]["lora"]["base"] == "nf4"
+
+
+def test_weights_that_are_still_to_be_loaded_are_not_taken_to_fit_bfloat16():
+    model = GPT(256, 16, width=16, layers=1, lora={"rank": 2, "base": "auto"})  # some of its layers start at zero
+    model.adapt()
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+def test_what_was_frozen_before_the_adapters_is_frozen_after_their_merge():
+    model = lively("GPT", lora={"rank": 2, "base": "bfloat16"})
+    model.blocks[0].requires_grad_(False)
+    before = set(trainable(model))
+    model.adapt()
+    model.merge_adapters()
+    assert set(trainable(model)) == before
 
 
 def test_two_ranks_train_the_same_adapters(tmp_path, base, colours):

@@ -285,6 +285,8 @@ class Pretrained(LanguageModel):
         if stage == "fit":
             self.new_token_ids()  # refuses tokens that were not added
             self.start_training()  # Lightning warns about modules that it finds in eval mode
+            if self.hparams["dtype"] != "float32" and not self.adapters:
+                log.warning("Small updates are rounded away in 16-bit weights: pass --model.dtype float32.")
             if self.idle_parameters() and not self._router_weight:
                 log.warning("This model has no router loss, or gives it no weight, so its experts are not balanced.")
             elif self._router_weight and not self._balance_windows:
