@@ -27,6 +27,7 @@ from lm_lightning.optim import OptimSettings
 from lm_lightning.step.weights import import_class
 from lm_lightning.training.hardware import is_cpu
 from lm_lightning.training.run.plan import ENDLESS, Plan
+from lm_lightning.training.run.provenance import input_digests
 from lm_lightning.training.run.source import source_digests
 
 MOST_ARMS = 100
@@ -65,7 +66,7 @@ class Arm:
     plan: Plan
     is_trained: bool  # whether it starts from trained weights
     flops_per_token: float
-    code: dict[str, str]  # digests of its source, and of any weights that it starts from or is taught by
+    code: dict[str, str]  # digests of its source, its text, and any weights that it starts from or is taught by
 
     @property
     def stem(self) -> str:
@@ -137,13 +138,19 @@ def build_arm(entry: Entry, given: Namespace, parser: options.Parser, check: Cal
     given.model = config.model  # a checkpoint may have set its sizes
     given.data.init_args.seq_len = config.data.init_args.seq_len = corpus.seq_len
     plain = yaml.safe_load(parser.dump(config, skip_unset=False, skip_validation=True))
-    code = source_digests(plain) | {"objective": str(model.objective.fingerprint())}
-    if path := arguments.get("init_from"):
-        with storage.checkpoint_file(path).open("rb") as file:
-            code["init_from"] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    code = source_digests(plain) | input_digests(model, corpus) | {"init_from": starting_weights(plain)}
     check(model)
     plan = building.build_plan(config, corpus)
     return Arm(*entry, given, plain, corpus, plan, is_trained, model.flops_per_token(corpus.seq_len), code)
+
+
+def starting_weights(config: dict[str, Any]) -> str:
+    """A digest of the checkpoint that `init_from` names, or "" if it names none."""
+    path = config["model"].get("init_args", {}).get("init_from")
+    if not path:
+        return ""
+    with storage.checkpoint_file(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
 
 
 def _require_rankable(trainer: Namespace, corpus: Corpus) -> None:
@@ -152,6 +159,11 @@ def _require_rankable(trainer: Namespace, corpus: Corpus) -> None:
     require(
         corpus.text.collections or corpus.validation_sets or "bytes" in next(iter(corpus.val_dataloader())),
         f"arms are ranked by BPB, and the windows of {type(corpus).__name__} count no bytes: give them a `bytes` field",
+    )
+    require(
+        not corpus.layout().has_pairs,
+        "arms are ranked by BPB, which tuning on preferences does not lower, so the arm that learnt least would win: "
+        "run fit for each, and compare their val/preference_accuracy",
     )
     require(trainer.precision != "16-true", PRECISION_WARNINGS["16-true"])
     require(

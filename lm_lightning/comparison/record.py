@@ -54,7 +54,8 @@ def update(output: Path, rounds: list[Round], *, dry_run: bool) -> list[str]:
             require(not changes, f"{output} was run with other settings: in {arm.name}, {first_few(changes)}\n{remedy}")
             for run in runs:
                 code = code_of(scores.read_results(run), assumed)
-                if code != arm.code:
+                # A run that started after an edit to a default has the new code, and still the old value.
+                if code != arm.code or (assumed != arm.code and before["settings"] != now["settings"]):
                     edited[arm.name] = True
                     shelf = output / "earlier" / digest(before | {"code": code})[:8]
                     leaving.append((run.path, shelf / run.path.relative_to(output / "runs")))
@@ -88,14 +89,16 @@ def earlier_results(each: Round) -> list[str]:
 
 def _settings(arm: Arm) -> dict[str, Any]:
     """All that can affect a result. The text itself stands for the options that name it."""
-    free = {f"data.{name}" for name in arm.corpus.FREE_ON_RESUME}
+    free = {f"data.{name}" for name in (*arm.corpus.FREE_ON_RESUME, "revision")}
     kept = {name: value for name, value in arm.settings.items() if name not in free and not name.startswith(COSMETIC)}
     text = dict(arm.identity)
     kept["the global batch"] = arm.plan.global_batch
     kept["the text's version"] = " ".join(source["revision"][:12] for source in text["sources"])
     kept["the sources' weights"] = json.dumps(text.pop("shares", None))
     kept["the validation sets"] = text.pop("validation_sets", {})
-    text["sources"] = dict(enumerate(text["sources"]))
+    # The commit that a source was read at counts, and not the name by which it was asked for.
+    sources = [{key: value for key, value in each.items() if key != "asked_revision"} for each in text["sources"]]
+    text["sources"] = dict(enumerate(sources))
     return kept | storage.flatten(text, "the corpus's ")
 
 

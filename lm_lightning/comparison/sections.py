@@ -25,7 +25,7 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {  # a key of result.js
     "Accuracy": ("val/accuracy", "{:.3f}".format),
     "Parameters": ("parameters/total", short),
     "Non-embedding": ("parameters/non_embedding", short),
-    "Tokens": ("train/tokens", short),
+    "Scored tokens": ("train/tokens", short),
     "FLOPs": ("perf/flops", short),
     "Tokens/s": ("perf/tokens_per_s", short),
     "Memory": ("perf/memory_gb", "{:.2f} GB".format),

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from lm_lightning import storage
 from lm_lightning.cli import sizing
 from lm_lightning.comparison import process, record, report, sections
-from lm_lightning.comparison.arms import Entry, grid
+from lm_lightning.comparison.arms import Entry, grid, starting_weights
 from lm_lightning.comparison.rounds import Round, Run
 from lm_lightning.comparison.terms import Request, Terms, set_terms
 from lm_lightning.errors import UserError, first_few, printable, require
@@ -77,6 +77,11 @@ class Comparison:
         except Stopped as stop:
             log.info("Stopped. Run the same command to resume.")
             raise SystemExit(128 + stop.signum) from None
+        for arm in arms:  # a run records the digests of its other inputs itself
+            require(
+                starting_weights(arm.config) == arm.code["init_from"],
+                f"the checkpoint that {arm.name} starts from changed during the comparison: run the same command again",
+            )
 
     def report(self, rounds: list[Round], extra: Sequence[report.Section] = ()) -> None:
         """Write the reports on these rounds. Then raise what went wrong in any round."""
@@ -100,7 +105,8 @@ class Comparison:
                     return
                 run, reason = workers.wait()
                 if not (reason or run.results):
-                    reason = "its code changed during the comparison" if run.folder.result.exists() else "no result"
+                    changed = "its code changed during the comparison, or its text or its teacher"
+                    reason = changed if run.folder.result.exists() else "no result"
                 is_bad_rate = owners[run].tune and run.seed == 0 and run.folder.diverged.exists()
                 if reason and not is_bad_rate:
                     owners[run].failures[run] = reason

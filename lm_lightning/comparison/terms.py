@@ -72,7 +72,7 @@ def set_terms(terms: Terms, request: Request, entries: list[Entry], size: str, f
             terms.left_out.append(f"{name} is left out{f' of {terms.label}' if terms.label else ''}: {error}")
             continue
         except UserError as error:
-            raise UserError(f"{name if flags else file}: {error}") from error
+            raise UserError("\n".join([*terms.left_out, f"{name if flags else file}: {error}"])) from error
         kind = type(arm.corpus)
         require(not terms.probe or issubclass(kind, Probe), f"--probe {terms.probe} is a {kind.__name__}, not a Probe")
         is_counted = arm.config["max_tokens"] and "max_tokens" not in from_first

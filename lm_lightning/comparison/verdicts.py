@@ -37,7 +37,9 @@ class Gap:
 def gap_to_first(scores: NDArray, arm: int) -> Gap:
     """`scores` is (arms, seeds), with the best arm first and NaN for a missing run."""
     is_paired = np.isfinite(scores[0] + scores[arm])
-    if is_paired.sum() < 2:
+    if is_paired.sum() == 1:
+        return Gap(float(np.nansum(scores[arm] - scores[0])))
+    if not is_paired.any():
         return Gap(float(np.nanmean(scores[arm]) - np.nanmean(scores[0])))
     table = np.vstack([scores[[0, arm]], np.delete(scores, [0, arm], 0)])[:, is_paired]
     table = table[np.isfinite(table).all(1)]

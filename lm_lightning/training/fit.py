@@ -26,7 +26,7 @@ from lm_lightning.training.loggers import run_loggers
 from lm_lightning.training.ranks import Followed, started_by_rank_zero
 from lm_lightning.training.run.folder import RunFolder, collect_results, split_report, write_results
 from lm_lightning.training.run.plan import ENDLESS, Plan, RunSettings
-from lm_lightning.training.run.provenance import Provenance
+from lm_lightning.training.run.provenance import Provenance, input_digests
 from lm_lightning.training.run.resume import RunRecord, Start, open_folder
 from lm_lightning.training.trainer import REFUSED
 
@@ -172,7 +172,7 @@ class Run:
             results[f"best/{monitored(self.model)}"] = self.checkpoints.best_score
             results["best/step"] = self.checkpoints.best_step
         results |= {f"parameters/{name}": n for name, n in self.model.parameter_counts().items()}
-        return results | self.provenance.results(self.trainer.global_step)
+        return results | self.provenance.results(self.trainer.global_step) | input_digests(self.model, self.corpus)
 
     def _show_summary(self, results: dict[str, Any]) -> None:
         if self.samples.latest:

@@ -10,12 +10,14 @@ import pytest
 
 from lm_lightning import UserError, load
 from tests.comparison.folders import result, table, write_config
+from tests.data.hub import document, parquet, serve_corpora
 from tests.finetune.chats import write_rows
 from tests.runs import run, saved
 
 pytestmark = pytest.mark.usefixtures("configs")
 FLAGS = ["--data.val_bytes=300", "--sample_tokens=0", "--val_every=999", "--seeds=1", "--output=out"]
 TEXT = ["--data.path", "text.txt", *FLAGS]
+WATCH_END = "tests.comparison.test_session.Watch.on_fit_end"
 MIXER = """from torch import nn
 class Mixer(nn.Module):
     def __init__(self, width):
@@ -158,10 +160,68 @@ def test_the_score_before_an_edit_is_that_of_the_ranked_rate_and_seeds(edit, sta
 
 def test_a_run_whose_code_changed_meanwhile_is_not_ranked(edit, started, monkeypatch):
     edit("x")
-    monkeypatch.setattr("tests.comparison.test_session.Watch.on_fit_end", lambda *_: edit("x.tanh()"))
+    monkeypatch.setattr(WATCH_END, lambda *_: edit("x.tanh()"))
     with pytest.raises(UserError, match=r"mine-seed0 failed .*its code changed"):
         run("compare", "a.yaml", "mine.yaml", "--max_tokens", 32, "--with", "watch.yaml", *TEXT)
     assert [*table()] == ["a"]
+
+
+def test_a_run_whose_text_changed_meanwhile_is_not_ranked_and_is_trained_again(started, monkeypatch):
+    text, command = Path("text.txt").read_bytes(), ["compare", "a.yaml", "b.yaml", "--max_tokens", 32, *TEXT]
+    with monkeypatch.context() as patch:
+        patch.setattr(WATCH_END, lambda *_: Path("text.txt").write_bytes(text + b"More text."))
+        with pytest.raises(UserError, match=r"b-seed0 failed .*or its text"):
+            run(*command, "--with", "watch.yaml")
+    assert [*table()] == ["a"]
+    Path("text.txt").write_bytes(text)
+    run(*command, "--with", "watch.yaml")
+    assert started == ["a-seed0", "b-seed0", "b-seed0"] and len(table()) == 2
+
+
+def test_starting_weights_that_change_meanwhile_give_no_report(started, monkeypatch):
+    parent = ["fit", "-c", "b.yaml", "--data.path", "text.txt", "--data.val_bytes=300", "--trainer.max_steps"]
+    run(*parent, 1, "--run_dir", "one")
+    run(*parent, 2, "--run_dir", "two")
+    monkeypatch.setattr(WATCH_END, lambda *_: shutil.copy("two/checkpoints/last.ckpt", "start.ckpt"))
+    shutil.copy("one/checkpoints/last.ckpt", "start.ckpt")
+    with pytest.raises(UserError, match="the checkpoint that b starts from changed"):
+        run("compare", "b.yaml", "--model.init_from", "start.ckpt", "--max_tokens", 32, "--with", "watch.yaml", *TEXT)
+    assert not Path("out/table.csv").exists()
+
+
+def test_a_default_that_is_edited_meanwhile_is_not_averaged_across(edit, started, monkeypatch):
+    def write(weight):
+        lines = ["from lm_lightning.objectives import Objective", "class Mine(Objective):"]
+        Path("edited_mixer.py").write_text("\n".join([*lines, f"    def __init__(self, weight: int = {weight}): ..."]))
+        sys.modules.pop("edited_mixer", None)
+
+    command = ["compare", "b.yaml", "--objective=edited_mixer.Mine", "--max_tokens", 32, "--with", "watch.yaml"]
+    write(1)
+    monkeypatch.setattr(WATCH_END, lambda *_: write(2))
+    with pytest.raises(UserError, match="its code changed"):
+        run(*command, *TEXT, "--seeds=2")
+    run(*command, *TEXT, "--seeds=2")
+    assert all("weight: 2" in Path(f"out/runs/b-seed{seed}/config.yaml").read_text() for seed in (0, 1))
+
+
+def test_a_comparison_goes_on_at_its_own_commit_after_the_hubs_branch_has_moved(started):
+    rows = [{"text": document("web", number)} for number in range(60)]
+    command = ["compare", "b.yaml", "--data=FineWeb", "--data.path=me/web", "--max_tokens", 32, *FLAGS]
+    with serve_corpora() as hub, hub.in_process():
+        commit = hub.publish("me/web", {"train.parquet": parquet(rows)})
+        run(*command)
+        hub.publish("me/web", {"train.parquet": parquet(rows[1:])})
+        with pytest.raises(UserError, match="the text's version"):
+            run(*command)
+        run(*command, "--data.revision", commit, "--seeds=2")
+    assert started == ["b-seed0", "b-seed1"]
+
+
+def test_preference_pairs_are_not_ranked_by_bpb():
+    rows = [{"prompt": f"Say {number}.", "chosen": str(number), "rejected": "No."} for number in range(40)]
+    pairs = ["--objective=DPO", "--data=Pairs", "--data.path", write_rows(Path("pairs.jsonl"), rows)]
+    with pytest.raises(UserError, match="compare their val/preference_accuracy"):
+        run("compare", "b.yaml", *pairs, "--data.seq_len=256", "--max_tokens", 256, "--output=out")
 
 
 def test_a_model_that_reads_later_tokens_is_refused_unless_the_checks_were_deleted(edit, monkeypatch, caplog):

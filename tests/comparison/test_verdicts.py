@@ -52,3 +52,8 @@ def test_only_the_seeds_that_both_finished_are_paired_and_one_cannot_tell():
     scores = np.array([[1, 2, 3], [np.nan, 2.5, 3.5], [np.nan, np.nan, 50]])
     assert (gap_to_first(scores, 1).size, gap_to_first(scores, 1).margin) == pytest.approx((0.5, 0))
     assert gap_to_first(scores, 2).verdict == "cannot tell"
+
+
+def test_with_one_shared_seed_the_gap_is_that_seeds():
+    gap = gap_to_first(np.array([[1.0, 3.0], [np.nan, 3.5]]), 1)
+    assert (gap.size, gap.verdict) == (0.5, "cannot tell")

@@ -12,6 +12,9 @@ from typing import Any
 
 import lightning as L
 
+from lm_lightning.data import Corpus
+from lm_lightning.data.cache import digest
+from lm_lightning.models import LanguageModel
 from lm_lightning.step.weights import import_class
 from lm_lightning.storage import RUN
 from lm_lightning.training.run.source import LIBRARIES, SECTIONS, is_installed, source_digests
@@ -56,6 +59,13 @@ class Provenance(L.Callback):
         edits = [f"{key} was {before[key]} and is {now[key]}" for key in SECTIONS if before and before[key] != now[key]]
         if edits and trainer.is_global_zero:
             log.warning(f"The source has changed since step {step:,} ({', '.join(edits)}): further steps mix the two.")
+
+
+def input_digests(model: LanguageModel, corpus: Corpus) -> dict[str, str]:
+    """Digests of the files that a run reads. They do not depend on the seed."""
+    identity = corpus.identity()
+    text = digest([source["revision"] for source in identity["sources"]], identity.get("validation_sets"))
+    return {"input/text": text[:12], "input/objective": str(model.objective.fingerprint())[:12]}
 
 
 def _versions() -> dict[str, str]:
