@@ -158,7 +158,7 @@ class TrainedText:
 
         Conversations may share an answer, or a passage that their questions are about, so only a whole exchange counts.
         Running text has no exchanges. There, a question counts, and so do the passages of an answer.
-        `keys` has the last of each conversation's `prompt_keys`, which is all that some records know.
+        `keys` identifies each conversation by its whole prompt, for a record that has `questions` and no fingerprints.
         """
         distinct = list(set(exchanges))
         questions = Counter(squeeze(before) for before, _ in distinct)

@@ -143,7 +143,7 @@ class Adapters:
     def _compress(self, layers: list[nn.Module], kind: str, stored: dict[str, Tensor] | None) -> list[nn.Module]:
         if kind == "auto":
             kind = "bfloat16"
-            if not stored:  # fresh weights prove nothing: those that start at zero fit, and trained ones replace them
+            if not stored:  # test only trained weights: a fresh layer of zeros fits, but a resume then replaces it
                 layers = [layer for layer in layers if self.model.has_weights and frozen.fits_bfloat16(layer)]
         if stored:
             paths = {module: path for path, module in self.model.named_modules()}
