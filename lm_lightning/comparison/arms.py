@@ -1,7 +1,6 @@
 """An arm is one of the things that are compared: a config, with one value of each option that is varied."""
 
 import copy
-import hashlib
 import itertools
 import json
 import re
@@ -138,19 +137,16 @@ def build_arm(entry: Entry, given: Namespace, parser: options.Parser, check: Cal
     given.model = config.model  # a checkpoint may have set its sizes
     given.data.init_args.seq_len = config.data.init_args.seq_len = corpus.seq_len
     plain = yaml.safe_load(parser.dump(config, skip_unset=False, skip_validation=True))
-    code = source_digests(plain) | input_digests(model, corpus) | {"init_from": starting_weights(plain)}
+    code = source_digests(plain) | input_digests(model, corpus) | {"init_from": starting_weights(plain, corpus)}
     check(model)
     plan = building.build_plan(config, corpus)
     return Arm(*entry, given, plain, corpus, plan, is_trained, model.flops_per_token(corpus.seq_len), code)
 
 
-def starting_weights(config: dict[str, Any]) -> str:
+def starting_weights(config: dict[str, Any], corpus: Corpus) -> str:
     """A digest of the checkpoint that `init_from` names, or "" if it names none."""
     path = config["model"].get("init_args", {}).get("init_from")
-    if not path:
-        return ""
-    with storage.checkpoint_file(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    return corpus.cache.file_digest(storage.checkpoint_file(path))[:12] if path else ""
 
 
 def _require_rankable(trainer: Namespace, corpus: Corpus) -> None:

@@ -49,13 +49,15 @@ def update(output: Path, rounds: list[Round], *, dry_run: bool) -> list[str]:
             runs = _runs_in(output / "runs" / label, arm)
             before = arms.get(arm.name, now) if runs else now
             assumed = arm.code | before["code"]
-            changes = _changes(before["settings"], now["settings"], is_edited=assumed != arm.code)
+            is_edited = assumed != arm.code
+            changes = _changes(before["settings"], now["settings"], is_edited=is_edited)
+            # If an edit changed a default mid-comparison, the later runs have the new code but the old option.
+            has_new_options = is_edited and before["settings"] != now["settings"]
             remedy = f"Change it back, remove that arm's runs from {output / 'runs' / label}, or {ANOTHER}"
             require(not changes, f"{output} was run with other settings: in {arm.name}, {first_few(changes)}\n{remedy}")
             for run in runs:
                 code = code_of(scores.read_results(run), assumed)
-                # A run that started after an edit to a default has the new code, and still the old value.
-                if code != arm.code or (assumed != arm.code and before["settings"] != now["settings"]):
+                if code != arm.code or has_new_options:
                     edited[arm.name] = True
                     shelf = output / "earlier" / digest(before | {"code": code})[:8]
                     leaving.append((run.path, shelf / run.path.relative_to(output / "runs")))

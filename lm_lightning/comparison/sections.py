@@ -62,7 +62,8 @@ def all_sections(rounds: list[Round], problems: list[str], extra: Sequence[Secti
     parts += [*map(ranking, ladder), *extra, Section(notes=problems)]
     if rounds[0].tune:
         parts.append(sweeps(rounds))
-    parts += [probes(tasks)] if tasks else []
+    if tasks:
+        parts.append(probes(tasks))
     for each in ladder[-1:]:
         standings, where = each.standings(), f", at {each.terms.label}" if len(ladder) > 1 else ""
         if tasks:
@@ -148,10 +149,12 @@ def _cautions(standings: list[Standing], sets: list[str]) -> list[str]:
         name, wait = standing.name, standing.mean("perf/data_wait")
         if len(standing.runs) < max(len(other.runs) for other in standings):
             notes.append(f"{name}'s mean leaves out its failed runs, which flatters it if they diverged.")
-        corpus, shares = standing.arm.corpus, {name: standing.mean("trained_share")}
         if sets:
+            corpus = standing.arm.corpus
             by_set = leaks.set_shares(corpus, corpus.bookmark.trained_text)
             shares = {f"{name} on {each}": share for each, share in by_set.items()}
+        else:
+            shares = {name: standing.mean("trained_share")}
         notes += [f"{label}: {leaks.mark(share)}" for label, share in shares.items() if share > leaks.NOTABLE_SHARE]
         if standing.arm.is_trained:
             notes.append(f"{name} starts from trained weights, whose cost is not counted here.")

@@ -77,9 +77,9 @@ class Comparison:
         except Stopped as stop:
             log.info("Stopped. Run the same command to resume.")
             raise SystemExit(128 + stop.signum) from None
-        for arm in arms:  # a run records the digests of its other inputs itself
+        for arm in arms:  # result.json has digests of the code, the text and the teacher, but not of `init_from`
             require(
-                starting_weights(arm.config) == arm.code["init_from"],
+                starting_weights(arm.config, arm.corpus) == arm.code["init_from"],
                 f"the checkpoint that {arm.name} starts from changed during the comparison: run the same command again",
             )
 

@@ -108,7 +108,7 @@ class Corpus(BatchSource):
         self.validation_sets = read_option(validation_sets or {}, self.cache)
         self.adopted_tokenizer: Tokenizer | None = None
         self.bookmark = Bookmark(self)
-        self.__text: CorpusText | None = None
+        self.__text: CorpusText | None = None  # two underscores, because a subclass may well have its own `_text`
 
     # What a corpus supplies: either its sources, or its windows.
 

@@ -266,7 +266,7 @@ class ChatText(CorpusText):
 
     @cached_property
     def _validation_digest(self) -> str:
-        """The same for every tokenizer and template under which the same conversations fit the window."""
+        """A digest of the validation conversations that fit the window. It hashes their text, and not their tokens."""
         return digest(self.exchanges("validation"))
 
     def identity(self) -> dict[str, Any]:
